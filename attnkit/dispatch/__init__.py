@@ -1,0 +1,1 @@
+"""From a description of a call to the kernel that runs it."""

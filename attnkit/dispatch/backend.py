@@ -1,0 +1,68 @@
+"""The protocol that a backend implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from attnkit.dispatch.capability import Capability
+from attnkit.dispatch.device import Device
+from attnkit.dispatch.problem import Problem
+
+PROTOCOL_VERSION = 1
+
+KnobValue = int | bool | str
+Knobs = Mapping[str, KnobValue]
+Kernel = Callable[[Any], Any]
+"""Takes the op's call object and returns its result: see `attnkit.dispatch.calls`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knob:
+    """A knob that a backend adds to the policy language."""
+
+    kind: type[int] | type[bool] | type[str]
+    help: str
+    choices: Sequence[KnobValue] = ()
+
+
+class Backend(ABC):
+    """A set of kernels. Subclass it, give `name` and `capabilities`, and implement `kernel`.
+
+    One plan serves every `batch`, `q_len` and `kv_len` on the same side of the declared limits,
+    so `variants`, `open_knobs` and `kernel` must not depend on those three.
+    """
+
+    protocol: int = 1
+    """The version of this protocol that the backend was written for."""
+    name: str
+    capabilities: Mapping[str, Capability]
+    """One for each op that the backend has."""
+    knobs: Mapping[str, Knob] = MappingProxyType({})
+    last_resort: bool = False
+    """Runs only when nothing else can, and judges the first-use check of the others."""
+
+    def unavailable(self, device: Device) -> str | None:
+        """Why the backend cannot run on `device` at all, and what to install."""
+        return None
+
+    def note(self, device: Device) -> str:
+        """A line for the listing, such as which launcher is in use."""
+        return ""
+
+    def needs_first_use_check(self, device: Device) -> bool:
+        """Whether to compare each kernel with the last resort once before trusting it."""
+        return False
+
+    def variants(self, problem: Problem) -> Sequence[Knobs]:
+        """Every set of knobs that runs `problem` on its chip. Ties go to the earlier one."""
+        return ({},)
+
+    def open_knobs(self, problem: Problem) -> Mapping[str, KnobValue]:
+        """Knobs that take any value with any variant, such as `kv_splits`, and their defaults."""
+        return {}
+
+    @abstractmethod
+    def kernel(self, problem: Problem, knobs: Knobs) -> Kernel:
+        """The function that runs such problems. Raise `KernelError` if it cannot be built."""

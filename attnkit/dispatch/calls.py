@@ -1,0 +1,118 @@
+"""The checked arguments that a dense or packed kernel receives.
+
+A `forward` kernel maps a `ForwardCall` to `(out, lse)`, and a `backward` kernel maps a
+`BackwardCall` to `Gradients`. No size is zero, and the tensors' device is the current one.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+OPEN = 2**30
+"""The reach of an open side of the window, small enough for 32-bit position arithmetic."""
+
+
+def window_reach(causal: bool, left: int | None, right: int | None) -> tuple[int, int]:
+    """How far before and after its position a row sees, with `OPEN` for no limit."""
+    return (
+        OPEN if left is None else min(left, OPEN),
+        0 if causal else OPEN if right is None else min(right, OPEN),
+    )
+
+
+def output_dtype(q: Tensor) -> torch.dtype:
+    """The dtype of the result for these queries: bfloat16 for FP8, else their own."""
+    return torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
+
+
+@dataclass(kw_only=True, slots=True)
+class ForwardCall:
+    """One forward pass. Whatever the caller's layout, tensors are `(B, H, L, D)` views.
+
+    A packed call has `B = 1` and `L = tokens`, and `cu_seqlens_q` and `cu_seqlens_k` cut it into
+    sequences. Per-batch options then have one row for each sequence.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    causal: bool = False
+    q_offset: int | None = None
+    """None stands for `Lk - Lq`, with each sequence's own lengths."""
+    left: int | None = None
+    right: int | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    """float32 `(B, H)`, with any strides."""
+    mask: Tensor | None = None
+    """Four axes, each of full size or 1, with any strides. Bool or any 16 to 64-bit float."""
+    mask_scale: Tensor | None = None
+    """Contiguous float32 `(H,)`; float64 for float64 queries. So is `sinks`."""
+    sinks: Tensor | None = None
+    dropout_p: float = 0.0
+    seed: Tensor | None = None
+    """One int64 on the device, given with dropout."""
+    q_scale: Tensor | None = None
+    """float32 `(B, Hk)`, with any strides. The three scales are all given or all None."""
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    skip_threshold: float | None = None
+    cu_seqlens_q: Tensor | None = None
+    """Contiguous int32 `(sequences + 1,)`. On a GPU its values are unchecked: clamp them."""
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int = 0
+    """For packed calls, the caller's bound or else the token count. Only a hint for speed."""
+    max_seqlen_k: int = 0
+    needs_lse: bool = False
+    """If False, the kernel may return None for the LSE."""
+    token_major: bool = False
+    """Whether the output is stored as `(B, L, H, D)`."""
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """Causality and window as one `(left, right)` pair. Not for `far_offset` problems."""
+        return window_reach(self.causal, self.left, self.right)
+
+    def new_output(self) -> Tensor:
+        """An unwritten `(B, H, Lq, Dv)` tensor with the strides that the caller expects."""
+        q = self.q
+        batch, heads, rows, _ = q.shape
+        dim = self.v.shape[3]
+        inner = (dim, heads * dim) if self.token_major else (rows * dim, dim)
+        return torch.empty_strided(
+            (batch, heads, rows, dim),
+            (heads * rows * dim, *inner, 1),
+            dtype=output_dtype(q),
+            device=q.device,
+        )
+
+    def new_lse(self) -> Tensor:
+        """An unwritten, contiguous `(B, H, Lq)` tensor."""
+        dtype = torch.promote_types(output_dtype(self.q), torch.float32)
+        return torch.empty(self.q.shape[:3], dtype=dtype, device=self.q.device)
+
+
+@dataclass(kw_only=True, slots=True)
+class BackwardCall:
+    """One backward pass. The sinks' gradient is not a kernel's job: they act through `lse`."""
+
+    forward: ForwardCall
+    out: Tensor
+    lse: Tensor
+    """Contiguous `(B, H, Lq)`, and `-inf` for a row that sees nothing. So is `d_lse` shaped."""
+    d_out: Tensor
+    """Like `out`, it has a contiguous last axis, and is at least as aligned as the problem."""
+    d_lse: Tensor | None = None
+    needs_mask_grad: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
+class Gradients:
+    """Each has the shape and dtype of its input in the `ForwardCall`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None

@@ -1,0 +1,69 @@
+"""A device as plain data, whether or not this machine has it."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+
+import torch
+
+from attnkit.errors import InputError
+
+_KIB = 1024
+
+# Architecture glob: vendor, compute units of a typical card, shared memory for one block.
+_CHIPS = {
+    "gfx950": ("amd", 256, 160 * _KIB),
+    "gfx942": ("amd", 304, 64 * _KIB),
+    "gfx90a": ("amd", 104, 64 * _KIB),
+    "gfx*": ("amd", 64, 64 * _KIB),
+    "sm90": ("nvidia", 132, 227 * _KIB),
+    "sm10?": ("nvidia", 148, 227 * _KIB),
+    "sm8[07]": ("nvidia", 108, 163 * _KIB),
+    "sm7?": ("nvidia", 40, 64 * _KIB),
+    "sm*": ("nvidia", 84, 99 * _KIB),
+    "cpu": ("cpu", 8, 0),
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Device:
+    """What a decision needs to know of a device."""
+
+    vendor: str
+    arch: str
+    units: int
+    """Compute units: multiprocessors on a GPU, threads on a CPU."""
+    shared_memory: int = 0
+    """Bytes of shared memory that one block may use."""
+    present: bool = True
+    """False for a device that is only described. Its libraries are assumed to be installed."""
+    emulated: bool = False
+    """True where CPU tensors are dispatched as on this GPU."""
+
+
+def describe_device(
+    arch: str, units: int | None = None, *, present: bool = False, emulated: bool = False
+) -> Device:
+    """The device with this architecture name, such as `gfx942:xnack-`, `sm90` or `cpu`."""
+    name = arch.partition(":")[0].strip().lower().replace("sm_", "sm")
+    for pattern, (vendor, typical_units, shared_memory) in _CHIPS.items():
+        if fnmatchcase(name, pattern):
+            return Device(
+                vendor=vendor,
+                arch=name,
+                units=units or typical_units,
+                shared_memory=shared_memory,
+                present=present,
+                emulated=emulated,
+            )
+    raise InputError(f"arch is {arch!r}; it must be 'cpu' or a name such as 'gfx942' or 'sm90'")
+
+
+@cache
+def probe_device(device: torch.device) -> Device:
+    """The device that torch calls `device`."""
+    if device.type != "cuda":
+        return Device(vendor=device.type, arch=device.type, units=torch.get_num_threads())
+    card = torch.cuda.get_device_properties(device)
+    arch = card.gcnArchName if torch.version.hip else f"sm{card.major}{card.minor}"
+    return describe_device(arch, card.multi_processor_count, present=True)

@@ -1,0 +1,73 @@
+"""A call described without its tensors."""
+
+from dataclasses import dataclass
+
+from attnkit.dispatch.device import Device
+
+OPS = ("forward", "backward", "paged", "append", "mla_decode", "mla_preprocess")
+
+SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "value_dim", "page_size")
+
+FEATURES = {
+    "causal": "causal=True",
+    "window": "a sliding window",
+    "q_offset": "a diagonal that is not top-left and changes the result",
+    "far_offset": "a q_offset beyond 2**28 either way",
+    "nonpositive_scale": "a scale of zero or less",
+    "softcap": "softcap",
+    "alibi": "ALiBi slopes",
+    "alibi_sqrt": "square-root ALiBi",
+    "mask": "a mask tensor",
+    "padding_mask": "a mask tensor that is the same for all rows",
+    "float_mask": "an additive mask tensor",
+    "mask_scale": "a per-head scale on the mask",
+    "mask_grad": "a gradient for the mask",
+    "sinks": "attention sinks",
+    "gqa": "fewer KV heads than query heads",
+    "value_dim": "values whose head dim differs from the keys'",
+    "lse": "returning the LSE",
+    "dropout": "dropout",
+    "dropout_seed": "an explicit dropout seed",
+    "varlen": "packed sequences",
+    "grad": "a backward pass to follow",
+    "scales": "q_scale, k_scale or v_scale",
+    "skip_threshold": "permission to skip faint tiles",
+    "deterministic": "bit-equal results from run to run",
+    "batch_invariant": "bits that do not depend on the rest of the batch",
+    "kv_starts": "left padding in the cache",
+    "qq_bias": "a bias among the new tokens",
+    "prefix_ranges": "ranges that see themselves whole",
+    "rotary": "rotary embedding",
+    "split_rope": "latent and rope parts in separate tensors",
+    "int8_weights": "int8 weights",
+    "nz_cache": "an nz cache layout",
+}
+"""Every feature that a call can have, with the words for it in a refusal."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Problem:
+    """Everything that a decision may depend on. For ragged batches, lengths are upper bounds."""
+
+    op: str
+    device: Device
+    dtype: str
+    """torch's name for the dtype of the queries, such as `bfloat16`."""
+    kv_dtype: str
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    value_dim: int
+    page_size: int = 0
+    features: frozenset[str] = frozenset()
+    alignment: int = 16
+    """The largest power of two, up to 16, that divides the address and the outer strides of q, k
+    and v, in bytes. It is 0 if a last axis is not contiguous."""
+
+    @property
+    def tiles_per_unit(self) -> float:
+        """How many 64-row query tiles each compute unit gets."""
+        return self.batch * self.heads * -(-self.q_len // 64) / self.device.units

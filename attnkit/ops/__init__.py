@@ -1,0 +1,1 @@
+"""The public calls: input checks, autograd and torch.library operators."""

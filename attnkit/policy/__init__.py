@@ -1,0 +1,1 @@
+"""The policy language, over plain facts. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The built-in backends, one folder each. Import them as `attnkit.backends.NAME`."""
