@@ -54,11 +54,11 @@ class Capability:
 
     def refusals(self, problem: Problem) -> list[str]:
         """Every reason why this cannot run `problem`. An empty list means that it can."""
-        return [*self._type_refusals(problem), *self._size_refusals(problem)] + [
-            *(
-                f"does not support {FEATURES.get(feature, feature)} ({feature})"
-                for feature in sorted(problem.features.difference(self.features))
-            ),
+        unnamed = sorted(problem.features.difference(self.features))
+        return [
+            *self._type_refusals(problem),
+            *self._size_refusals(problem),
+            *(f"does not support {FEATURES.get(name, name)} ({name})" for name in unnamed),
             *(exclusion.reason for exclusion in self.exclusions if exclusion.applies(problem)),
         ]
 

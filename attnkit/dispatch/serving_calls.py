@@ -52,7 +52,6 @@ class PagedCall:
     """float32 `(B, Hk)`, with any strides. The three scales are all given or all None."""
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
-    batch_invariant: bool = False
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -80,4 +79,3 @@ class MlaDecodeCall:
     max_seqlen_k: int
     scale: float
     causal: bool = True
-    batch_invariant: bool = False
