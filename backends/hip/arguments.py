@@ -1,0 +1,147 @@
+"""Packs a kernel's argument struct by the layout that the compiler reported for it.
+
+A struct's value is a mapping by field name or a sequence in field order, an array's is a sequence,
+and a pointer's is a tensor or None. Python holds no second copy of the struct that could go stale.
+"""
+
+import re
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from attnkit.errors import KernelError
+
+Arguments = Mapping[str, Any]
+AddressOf = Callable[[Tensor, bool], int]
+"""Gives the address of a tensor, and is told whether the kernel may write to it."""
+
+LAYOUT_PROBE = """
+namespace attnkit {{
+template <class T> T parameter_of(void (*)(T));
+struct LayoutProbe {{ decltype(parameter_of({kernel})) value; }};
+static_assert(sizeof(LayoutProbe) > 0);
+}}
+"""
+"""Follows the kernel's source, so that the report names the type of its parameter."""
+
+_SCALARS = {
+    "_Bool": "?",
+    "bool": "?",
+    "float": "f",
+    "double": "d",
+    "int": "i",
+    "long long": "q",
+    "unsigned int": "I",
+    "unsigned long long": "Q",
+}
+_HEADING = re.compile(
+    r"^ +0 \| (?:struct|class) (.+)\n((?: +\S+ \|  .*\n)*) +\| \[sizeof=(\d+)", re.M
+)
+_MEMBER = re.compile(r"^ +(\S+) \|   (\S.*) (\w+|\((?:primary )?base\))(?: \(empty\))?$", re.M)
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    path: str
+    offset: int
+    size: int
+    code: str = ""
+    """The `struct` code of a number, `P` for a pointer to const and `W` for any other."""
+    parts: tuple["_Member", ...] = ()
+    names: tuple[str, ...] = ()
+
+    def leaves(self) -> Iterator["_Member"]:
+        if self.code:
+            yield self
+        for part in self.parts:
+            yield from part.leaves()
+
+
+class ArgumentLayout:
+    """The layout of one kernel's struct, read from clang's `-fdump-record-layouts`."""
+
+    def __init__(self, report: str) -> None:
+        self._records = {name: (body, int(size)) for name, body, size in _HEADING.findall(report)}
+        _, kind, _ = _MEMBER.findall(self._records["attnkit::LayoutProbe"][0])[0]
+        self._root = self._member("arguments", kind, 0)
+        self._leaves = list(self._root.leaves())
+        self.size = self._root.size
+        codes, end = "<", 0
+        for leaf in self._leaves:
+            codes += "x" * (leaf.offset - end) + ("Q" if leaf.code in "PW" else leaf.code)
+            end = leaf.offset + leaf.size
+        self._struct = struct.Struct(codes + "x" * (self.size - end))
+
+    def pack(self, arguments: Arguments, address_of: AddressOf) -> bytes:
+        """The struct's bytes. A missing, unknown or unfit value is an error."""
+        values: list[Any] = []
+        _flatten(self._root, arguments, address_of, values)
+        try:
+            return self._struct.pack(*values)
+        except (struct.error, OverflowError) as error:
+            unfit = [
+                f"{leaf.path} cannot hold {value!r}"
+                for leaf, value in zip(self._leaves, values, strict=True)
+                if leaf.code not in "PW" and not _fits(leaf.code, value)
+            ]
+            raise KernelError("; ".join(unfit)) from error
+
+    def _member(self, path: str, kind: str, offset: int) -> _Member:
+        if array := re.fullmatch(r"(.*?)\[(\d+)\]((?:\[\d+\])*)", kind):
+            element = array[1] + array[3]
+            step = self._member(path, element, 0).size
+            count = int(array[2])
+            parts = [self._member(f"{path}[{i}]", element, offset + i * step) for i in range(count)]
+            return _Member(path, offset, step * count, parts=tuple(parts))
+        if re.search(r"\* ?(const|__restrict)?$", kind):
+            return _Member(path, offset, 8, "P" if kind.startswith("const ") else "W")
+        kind = re.sub(r"^(const )?(struct |class )?", "", kind)
+        if code := _SCALARS.get(kind):
+            return _Member(path, offset, struct.calcsize(code), code)
+        if kind not in self._records:
+            raise KernelError(f"{path} has the type {kind}, which cannot be packed")
+        body, size = self._records[kind]
+        members: dict[str, _Member] = {}
+        for start, inner, name in _MEMBER.findall(body):
+            if not start.isdigit():
+                raise KernelError(f"{path}.{name} is a bit field, which cannot be packed")
+            if name.endswith("base)"):
+                base = self._member(path, inner, offset + int(start))
+                members.update(zip(base.names, base.parts, strict=True))
+            else:
+                members[name] = self._member(f"{path}.{name}", inner, offset + int(start))
+        return _Member(path, offset, size, parts=tuple(members.values()), names=tuple(members))
+
+
+def _flatten(member: _Member, value: Any, address_of: AddressOf, values: list[Any]) -> None:
+    if isinstance(value, Mapping):
+        if value.keys() != set(member.names):
+            odd = ", ".join(sorted(value.keys() ^ set(member.names)))
+            raise KernelError(f"{member.path} has missing or unknown fields: {odd}")
+        value = [value[name] for name in member.names]
+    elif not isinstance(value, tuple | list) or len(value) != len(member.parts):
+        raise KernelError(f"{member.path} takes {len(member.parts)} values")
+    for part, item in zip(member.parts, value, strict=True):
+        if not part.code:
+            _flatten(part, item, address_of, values)
+        elif part.code not in "PW":
+            if isinstance(item, Tensor) or item is None:
+                raise KernelError(f"{part.path} takes a number, not {type(item).__name__}")
+            values.append(item)
+        elif isinstance(item, Tensor):
+            values.append(address_of(item, part.code == "W"))
+        elif item is None:
+            values.append(0)
+        else:
+            raise KernelError(f"{part.path} takes a tensor or None, not {type(item).__name__}")
+
+
+def _fits(code: str, value: Any) -> bool:
+    try:
+        struct.pack(f"<{code}", value)
+    except (struct.error, OverflowError):
+        return False
+    return True
