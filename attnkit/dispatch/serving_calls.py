@@ -1,7 +1,8 @@
 """The checked arguments that a serving kernel receives.
 
-`paged` and `mla_decode` kernels write into the call's `out` and `lse` and return nothing. On a GPU
-the values of tables, lengths and offsets are unchecked, so a kernel clamps what it reads from them.
+Kernels write into the call's tensors and return nothing. No tensor is empty, but for the rope part
+of an MLA decode. On a GPU the values of tables, lengths, offsets and slots are unchecked: a kernel
+clamps what it reads through, and skips a slot that is outside the pool.
 """
 
 from dataclasses import dataclass
@@ -9,11 +10,16 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from attnkit.dispatch.calls import window_reach
+from attnkit.dispatch.mla_weights import MlaWeights
 
 
 @dataclass(kw_only=True, slots=True)
 class PagedCall:
-    """Attention over a paged cache. Queries are always packed; positions are bottom-right."""
+    """Attention over a paged cache. Queries are always packed; positions are bottom-right.
+
+    Key 0 is the slot at `kv_starts`. Rows that `cu_seqlens_q` leaves out are already filled in.
+    For float64 queries, `lse`, `sinks` and `qq_bias` are float64.
+    """
 
     q: Tensor
     """`(tokens, H, D)`."""
@@ -45,7 +51,7 @@ class PagedCall:
     sinks: Tensor | None = None
     """Contiguous float32 `(H,)`."""
     qq_bias: Tensor | None = None
-    """Contiguous float32 `(n, n)`."""
+    """Contiguous float32 `(n, n)`. Nothing is added for a row or a new key from `n` on."""
     prefix_ranges: Tensor | None = None
     """Contiguous int32 `(B, r, 2)`."""
     q_scale: Tensor | None = None
@@ -73,9 +79,73 @@ class MlaDecodeCall:
     """As in `PagedCall`, like `kv_lengths`."""
     kv_lengths: Tensor
     out: Tensor
-    """`(B, Lq, H, value_dim)`, with a contiguous last axis and rows as aligned as the problem."""
+    """`(B, Lq, H, value_dim)`, laid out as in `PagedCall`: its first two axes merge into one."""
     lse: Tensor | None = None
     """Contiguous float32 `(B, H, Lq)`."""
     max_seqlen_k: int
     scale: float
     causal: bool = True
+
+    def latent_part(self) -> PagedCall:
+        """The same call as paged attention, less the rope part's term in the scores."""
+        return PagedCall(
+            q=self.q_latent.flatten(0, 1),
+            k_pages=self.latent_pages,
+            v_pages=self.latent_pages,
+            block_table=self.block_table,
+            kv_lengths=self.kv_lengths,
+            out=self.out.flatten(0, 1),
+            lse=self.lse,
+            max_seqlen_q=self.out.shape[1],
+            max_seqlen_k=self.max_seqlen_k,
+            scale=self.scale,
+            causal=self.causal,
+        )
+
+
+@dataclass(kw_only=True, slots=True)
+class AppendCall:
+    """New keys and values on their way into a paged cache. Tensors have any strides."""
+
+    k: Tensor
+    """`(tokens, Hk, D)`."""
+    v: Tensor
+    k_pages: Tensor
+    """`(P, page, Hk, D)`."""
+    v_pages: Tensor
+    slots: Tensor
+    """Contiguous int32 or int64 `(tokens,)`."""
+    cos: Tensor | None = None
+    """`(tokens, r / 2)` of any float dtype, like `sin`."""
+    sin: Tensor | None = None
+    interleaved: bool = False
+    k_scale: Tensor | None = None
+    """float32 `(tokens, Hk)`. The two scales are both given or both None."""
+    v_scale: Tensor | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class MlaPreprocessCall:
+    """From hidden states to absorbed queries and cached latent keys. Tensors have any strides."""
+
+    hidden: Tensor
+    """`(T, hidden)`."""
+    weights: MlaWeights
+    """Its vectors are contiguous. `input_scale` and `input_offset` are both None, or both float32
+    tensors of one element."""
+    cos: Tensor
+    """`(T, rope / 2)` of any float dtype, like `sin`."""
+    sin: Tensor
+    interleaved: bool = False
+    slots: Tensor
+    """Contiguous int32 or int64 `(T,)`."""
+    latent_pages: Tensor
+    """`(P, page, groups, width)`, in every layout: channel `c` is `[c // width, c % width]`."""
+    rope_pages: Tensor
+    q_latent: Tensor
+    """The `(T, H, latent)` result, with a contiguous last axis, like `q_rope`."""
+    q_rope: Tensor
+    latent_scale: Tensor | None = None
+    """One float32, given where `latent_pages` and `q_latent` are int8."""
+    q_latent_scale: Tensor | None = None
+    """Contiguous float32 `(H,)`, given with `latent_scale`."""
