@@ -1,0 +1,34 @@
+// The order in which blocks take tiles. A tile's rank is 0 for the one with the most causal work.
+#pragma once
+#include "common/platform.h"
+
+namespace attnkit {
+
+struct RankedTile {
+  int head; // counted over the whole batch
+  int rank; // -1 where a pair has no second tile
+};
+
+struct TileOrder {
+  int heads, tiles;
+  int section; // how many heads share the L2 cache at a time
+
+  // The `tiles` schedule: section by section, and in each the longest tiles of all its heads first.
+  DEVICE int count() const { return heads * tiles; }
+  DEVICE RankedTile longest_first(u32 index) const {
+    const u32 per_section = section * tiles, within = index % per_section;
+    const int first = index / per_section * section;
+    const u32 width = lesser(section, heads - first);
+    return {first + int(within % width), int(within / width)};
+  }
+
+  // The `paired` schedule: the longest tile with the shortest, so that all pairs take equally long.
+  DEVICE int pair_count() const { return heads * ceil_div(tiles, 2); }
+  DEVICE RankedTile paired(u32 pair, bool second) const {
+    const u32 pairs = ceil_div(tiles, 2);
+    const int rank = pair % pairs, partner = tiles - 1 - rank;
+    return {int(pair / pairs), !second ? rank : partner == rank ? -1 : partner};
+  }
+};
+
+} // namespace attnkit
