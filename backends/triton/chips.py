@@ -1,0 +1,43 @@
+"""What Triton can do on each chip."""
+
+from attnkit.dispatch.device import Device
+from attnkit.dispatch.problem import Problem
+
+ARCHS = ("sm[89]?", "sm1??", "gfx9*", "gfx1[12]*", "cpu")
+
+OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
+FNUZ_FP8 = ("float8_e4m3fnuz", "float8_e5m2fnuz")
+FP8 = (*OCP_FP8, *FNUZ_FP8)
+
+
+def generation(device: Device) -> int:
+    """NVIDIA's compute capability, such as 90. It is 0 for other vendors."""
+    return int(device.arch.removeprefix("sm")) if device.vendor == "nvidia" else 0
+
+
+def itemsize(dtype: str) -> int:
+    """The bytes of one element."""
+    return 1 if dtype in FP8 else 4 if dtype == "float32" else 2
+
+
+def fp8_format(device: Device, dtype: str) -> str:
+    """`dtype` if it is an FP8 format that the chip lacks, else the empty string.
+
+    Such a tensor goes to a kernel as `uint8`, and `language.widen` decodes it.
+    """
+    native: tuple[str, ...] = ()
+    if generation(device) >= 89 or device.arch.startswith(("gfx95", "gfx12")):
+        native = OCP_FP8
+    elif device.arch == "gfx942":
+        native = FNUZ_FP8
+    return dtype if dtype in FP8 and dtype not in native else ""
+
+
+def dot_precision(problem: Problem) -> str:
+    """How to multiply float32 in full. NVIDIA's tensor cores need three passes for that."""
+    return "tf32x3" if problem.dtype == "float32" and generation(problem.device) else "ieee"
+
+
+def has_fast_tanh(problem: Problem) -> bool:
+    """Whether the chip has a tanh instruction whose 11 bits are enough for the dtype."""
+    return problem.dtype != "float32" and generation(problem.device) > 0

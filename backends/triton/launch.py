@@ -1,0 +1,139 @@
+"""Compiles and launches kernels, specialised on types alone.
+
+Triton's own launcher also specialises on the values of integers inside tuples, so that a new length
+could cause a compile. Here an argument's Python type decides:
+
+| argument | in the kernel |
+|---|---|
+| a tensor | a pointer, of which no alignment is assumed |
+| `Strided` | a pointer and strides, with the alignment that it states |
+| `int` | int32, or int64 where the parameter or field is annotated `tl.int64` |
+| `float` | float32 |
+| None, or a parameter annotated `tl.constexpr` | a constant, which must be hashable |
+| a `NamedTuple` of these | the same, with its field names |
+| a `TensorDescriptor`, not inside a tuple | a descriptor |
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from attnkit.backends.triton.language import INTERPRETED
+from attnkit.errors import KernelError
+
+
+class Strided(NamedTuple):
+    """A `(batch, head, row, channel)` tensor. Kernels must widen an index before they scale it."""
+
+    base: tl.tensor
+    batch: tl.int64
+    head: tl.int64
+    row: tl.int64
+    channel: tl.int64
+    alignment: tl.constexpr
+    """As `Problem.alignment`: a promise that lets the compiler move whole vectors."""
+
+
+def strided(tensor: Tensor, alignment: int = 0) -> Strided:
+    """`tensor` as an argument. An axis of size 1 gets stride 0, so that it broadcasts."""
+    steps = [
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    return Strided(tensor, steps[0], steps[1], steps[2], 1 if alignment else steps[3], alignment)
+
+
+def _kind(value: Any) -> Hashable:
+    """All that a compiled kernel assumes of an argument."""
+    kind = type(value)
+    if kind is int or kind is float or value is None:
+        return kind
+    if kind is Strided:
+        return value.base.dtype, value.alignment
+    if isinstance(value, Tensor):
+        return value.dtype
+    if kind is TensorDescriptor:
+        return value.base.dtype, *value.block_shape
+    return kind, *map(_kind, value)
+
+
+def source_of(kernel: Any, args: Sequence[Any]) -> ASTSource:
+    """What to compile for these arguments."""
+    constants: dict[tuple[int, ...], Any] = {}
+    hints: dict[tuple[int, ...], list[list[Any]]] = {}
+
+    def type_of(path: tuple[int, ...], value: Any, annotation: Any) -> Any:
+        if value is None or annotation is tl.constexpr:
+            constants[path] = value
+            return "constexpr"
+        if isinstance(value, tuple):
+            fields: dict[str, Any] = dict(type(value).__annotations__)
+            if isinstance(value, Strided) and value.alignment:
+                fields["channel"] = tl.constexpr
+                vector = max(value.alignment // value.base.element_size(), 1)
+                for index, multiple in enumerate([value.alignment, vector, vector, vector]):
+                    hints[*path, index] = [["tt.divisibility", multiple]]
+            pairs = enumerate(zip(value, fields.values(), strict=True))
+            return type(value)(*(type_of((*path, index), *pair) for index, pair in pairs))
+        if type(value) is int:
+            return "i64" if annotation is tl.int64 else "i32"
+        return mangle_type(value)
+
+    parameters = zip(kernel.signature.parameters.values(), args, strict=True)
+    signature = {
+        parameter.name: type_of((index,), value, parameter.annotation)
+        for index, (parameter, value) in enumerate(parameters)
+    }
+    return ASTSource(kernel, signature, constants, hints)
+
+
+def _compile(kernel: Any, args: Sequence[Any], warps: int, stages: int, device: int) -> Any:
+    try:
+        properties = triton.runtime.driver.active.utils.get_device_properties(device)
+        # How much shared memory a tile takes varies with Triton's version and a mask's dtype.
+        for depth in range(stages, 0, -1):
+            options = {"num_warps": warps, "num_stages": depth}
+            compiled = triton.compile(source_of(kernel, args), options=options)
+            if compiled.metadata.shared <= properties["max_shared_mem"]:
+                break
+        compiled[1, 1, 1]  # Loads the module, which is where a kernel that is too large fails.
+    except Exception as error:
+        raise KernelError(f"Triton could not build {kernel.__name__}: {error}") from error
+    return compiled
+
+
+_compiled: dict[Hashable, Any] = {}
+
+
+def _execute(
+    kernel: Any, grid: tuple[int, ...], args: Sequence[Any], warps: int, stages: int
+) -> None:
+    if INTERPRETED:
+        # Kernels rely on IEEE infinities, about which numpy warns.
+        with np.errstate(all="ignore"):
+            kernel[grid](*args)
+        return
+    device = torch.cuda.current_device()
+    kinds = [
+        value if parameter.is_constexpr else _kind(value)
+        for parameter, value in zip(kernel.params, args, strict=True)
+    ]
+    key = (kernel.fn, device, warps, stages, *kinds)
+    compiled = _compiled.get(key)
+    if compiled is None:
+        compiled = _compiled[key] = _compile(kernel, args, warps, stages, device)
+    compiled[(*grid, 1, 1)[:3]](*args)
+
+
+def launch(
+    kernel: Callable[..., None], grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1
+) -> None:
+    """Runs `kernel` on the current device and stream. Only the grid's first axis may pass 65535."""
+    _execute(kernel, grid, args, warps, stages)
