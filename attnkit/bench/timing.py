@@ -1,0 +1,136 @@
+"""Timing several functions fairly: interleaved, in short bursts, with a rest between them."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Step = Callable[[], object]
+Method = Literal["graph", "events", "wall"]
+"""CUDA-graph replays, eager calls between CUDA events, or the host's clock."""
+
+# A graph this long makes the gap between two replays negligible.
+_GRAPH_SECONDS = 1e-3
+_MAX_CALLS_PER_GRAPH = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """How long one call takes."""
+
+    seconds: float
+    """The median over the bursts."""
+    spread: float
+    """The slowest burst less the fastest, as a fraction of the median."""
+    method: Method
+    """What was used: `events` stands in for `graph` if the function cannot be captured."""
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the device. After a kernel has faulted, this raises for the rest of the process."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def race(
+    steps: Mapping[str, Step],
+    device: torch.device,
+    *,
+    method: Method = "graph",
+    rounds: int = 5,
+    burst_seconds: float = 0.008,
+    rest_seconds: float = 0.008,
+    on_turn: Callable[[str], None] = lambda name: None,
+) -> dict[str, Timing | Exception]:
+    """Each step's timing, or the exception that it raised. A GPU must be the current one."""
+    method = method if device.type == "cuda" else "wall"
+    failures: dict[str, Exception] = {}
+    runners: dict[str, _Runner] = {}
+
+    @contextmanager
+    def turn(name: str) -> Iterator[None]:
+        on_turn(name)
+        try:
+            yield
+        except Exception as error:
+            synchronize(device)
+            failures[name] = error
+            runners.pop(name, None)
+
+    for name, step in steps.items():
+        with turn(name):
+            runners[name] = _Runner(step, device, method, burst_seconds)
+    for index in range(rounds):
+        for name in list(runners)[:: -1 if index % 2 else 1]:
+            with turn(name):
+                time.sleep(rest_seconds)
+                runners[name].burst()
+    return {name: failures[name] if name in failures else runners[name].timing() for name in steps}
+
+
+class _Runner:
+    def __init__(
+        self, step: Step, device: torch.device, method: Method, burst_seconds: float
+    ) -> None:
+        self.run, self.device, self.method = step, device, method
+        self.calls_per_run = 1
+        self.samples: list[float] = []
+        step()
+        seconds = self._time(1)
+        if method == "graph":
+            calls = max(1, min(_MAX_CALLS_PER_GRAPH, int(_GRAPH_SECONDS / seconds)))
+            try:
+                self.run, self.calls_per_run = _capture(step, calls).replay, calls
+            except RuntimeError:
+                self.method = "events"
+            self.run()
+            seconds = self._time(1)
+        self.runs = max(1, round(burst_seconds / seconds))
+
+    def burst(self) -> None:
+        self.samples.append(self._time(self.runs) / self.calls_per_run)
+
+    def timing(self) -> Timing:
+        median = statistics.median(self.samples)
+        return Timing(median, (max(self.samples) - min(self.samples)) / median, self.method)
+
+    def _time(self, runs: int) -> float:
+        synchronize(self.device)
+        if runs > 1:
+            # A lead-in, so that the clock does not start on an idle GPU or on cold host caches.
+            self.run()
+        if self.method == "wall":
+            synchronize(self.device)
+            began = time.perf_counter()
+            for _ in range(runs):
+                self.run()
+            synchronize(self.device)
+            return (time.perf_counter() - began) / runs
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(runs):
+            self.run()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) * 1e-3 / runs
+
+
+def _capture(step: Step, calls: int) -> torch.cuda.CUDAGraph:
+    # `torch.cuda.graph` would empty the allocator's cache each time, which costs more than a race.
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # Libraries set up a workspace on their first call on a stream.
+        step()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            for _ in range(calls):
+                step()
+        finally:
+            graph.capture_end()
+    return graph
