@@ -1,0 +1,91 @@
+"""Runs the forward and the backward pass of a request, with no autograd in sight."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.dispatch.backend import Kernel
+from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
+from attnkit.dispatch.planner import plan_for
+from attnkit.ops import checks
+from attnkit.ops.problems import alignment, describe
+from attnkit.ops.request import Request, sequences
+from attnkit.policy.environment import settings
+
+
+def launch(kernel: Kernel, call: object, like: Tensor) -> Any:
+    """Runs a kernel with the device of `like` as the current one."""
+    if like.is_cuda and like.get_device() != torch._C._cuda_getDevice():
+        with torch.cuda.device(like.device):
+            return kernel(call)
+    return kernel(call)
+
+
+def reads_values(tensor: Tensor) -> bool:
+    """Whether to check the values of an index tensor: always on a CPU, else by ATTNKIT_CHECK."""
+    if tensor.is_cpu:
+        return True
+    return settings().check and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def kernel_for(request: Request, op: str) -> Kernel:
+    """The kernel that runs the request's `forward` or `backward` pass."""
+    call = request.call
+    if not call.q.numel() or not call.k.numel() or not sequences(call):
+        return _empty_forward if op == "forward" else _empty_backward
+    return plan_for(describe(request, op), request.backend, request.policy, request.knobs).kernel
+
+
+def forward(request: Request) -> tuple[Tensor, Tensor | None]:
+    call = request.call
+    offsets_q, offsets_k = call.cu_seqlens_q, call.cu_seqlens_k
+    if offsets_q is not None and offsets_k is not None and reads_values(offsets_q):
+        checks.check_offsets("cu_seqlens_q", offsets_q, call.q.shape[2])
+        checks.check_offsets("cu_seqlens_k", offsets_k, call.k.shape[2])
+    result: tuple[Tensor, Tensor | None] = launch(kernel_for(request, "forward"), call, call.q)
+    return result
+
+
+def backward(kernel: Kernel, call: BackwardCall) -> Gradients:
+    """The gradients of q, k, v and the mask. `d_out` and `d_lse` may have any strides."""
+    d_out, out = call.d_out, call.out
+    if 0 in d_out.stride() or alignment(d_out) < alignment(out):
+        call.d_out = torch.empty_like(out).copy_(d_out)
+    if call.d_lse is not None:
+        call.d_lse = call.d_lse.contiguous()
+    gradients: Gradients = launch(kernel, call, out)
+    return gradients
+
+
+def sinks_gradient(
+    sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+) -> Tensor:
+    """A sink is a key whose value is zero, so its gradient needs no other key."""
+    pull = -(d_out.to(lse.dtype) * out).sum(-1)
+    if d_lse is not None:
+        pull += d_lse
+    share = (sinks[:, None] - lse).exp() * pull
+    return share.masked_fill(lse == -math.inf, 0).sum((0, 2))
+
+
+def _empty_forward(call: ForwardCall) -> tuple[Tensor, Tensor]:
+    lse = call.new_lse().fill_(-math.inf)
+    if call.sinks is not None:
+        lse.copy_(call.sinks[:, None])
+        if call.cu_seqlens_q is not None:
+            rows = torch.arange(lse.shape[2], device=lse.device)
+            lse.masked_fill_(rows >= call.cu_seqlens_q[-1], -math.inf)
+    return call.new_output().zero_(), lse
+
+
+def _empty_backward(call: BackwardCall) -> Gradients:
+    inputs = call.forward
+    mask = inputs.mask if call.needs_mask_grad else None
+    return Gradients(
+        q=torch.zeros_like(inputs.q),
+        k=torch.zeros_like(inputs.k),
+        v=torch.zeros_like(inputs.v),
+        mask=None if mask is None else torch.zeros_like(mask),
+    )

@@ -1,0 +1,36 @@
+"""Every op and feature in plain PyTorch, on any device. It is the last resort."""
+
+from attnkit.backends.reference import dense
+from attnkit.dispatch.backend import Backend, Kernel, Knobs
+from attnkit.dispatch.capability import Capability
+from attnkit.dispatch.problem import Problem
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_TRAINABLE = (
+    *("causal", "window", "q_offset", "far_offset", "nonpositive_scale", "softcap", "alibi"),
+    *("mask", "padding_mask", "float_mask", "mask_scale", "mask_grad", "sinks", "gqa"),
+    *("value_dim", "lse", "dropout", "dropout_seed", "varlen", "grad", "deterministic"),
+)
+
+_OPS: dict[str, tuple[Capability, Kernel]] = {
+    "forward": (
+        Capability(dtypes=_FLOATS + _FP8, features=(*_TRAINABLE, "scales", "skip_threshold")),
+        dense.forward,
+    ),
+    "backward": (Capability(dtypes=_FLOATS, features=_TRAINABLE), dense.backward),
+}
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    last_resort = True
+
+    def __init__(self) -> None:
+        self.capabilities = {op: capability for op, (capability, _) in _OPS.items()}
+
+    def kernel(self, problem: Problem, knobs: Knobs) -> Kernel:
+        return _OPS[problem.op][1]
+
+
+backend = ReferenceBackend()

@@ -1,0 +1,102 @@
+"""Dense and packed attention in plain PyTorch, a tile at a time, so that memory stays linear."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.reference.tiles import Tiles, mask_tile, split
+from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
+
+
+def forward(call: ForwardCall) -> tuple[Tensor, Tensor]:
+    out, lse = call.new_output(), call.new_lse()
+    if call.cu_seqlens_q is not None:
+        out.zero_()
+        lse.fill_(-math.inf)
+    with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
+        for tiles in split(call):
+            for rows in tiles.row_tiles():
+                values, logs = _forward_rows(tiles, rows)
+                tiles.rows_of(out, rows).copy_(values)
+                tiles.rows_of(lse, rows).copy_(logs)
+    return out, lse
+
+
+def _finite(peak: Tensor) -> Tensor:
+    """What to subtract from scores: a row that has seen no key must not compute inf - inf."""
+    return peak.masked_fill(peak == -math.inf, 0)
+
+
+def _forward_rows(tiles: Tiles, rows: range) -> tuple[Tensor, Tensor]:
+    q, sinks = tiles.queries(rows), tiles.call.sinks
+    shape = (tiles.batch, tiles.heads, len(rows))
+    peak = q.new_full((*shape, 1), -math.inf)
+    if sinks is not None:
+        peak.copy_(sinks[:, None, None])
+    total = (peak - _finite(peak)).exp_()
+    summed = q.new_zeros((*shape, tiles.call.v.shape[3]))
+    for keys in tiles.key_tiles(rows):
+        scores = tiles.bias_and_hide(tiles.capped_scores(q, tiles.keys(keys)), rows, keys)
+        earlier, peak = peak, torch.maximum(peak, scores.amax(3, keepdim=True))
+        base = _finite(peak)
+        decay = (earlier - base).exp_()
+        weights = scores.sub_(base).exp_()
+        total.mul_(decay).add_(weights.sum(3, keepdim=True))
+        if (dropout := tiles.dropout(rows, keys)) is not None:
+            weights.mul_(dropout)
+        summed.mul_(decay).add_(tiles.ungrouped(tiles.grouped(weights) @ tiles.values(keys)))
+    return summed.div_(total.masked_fill(total == 0, 1)), (peak + total.log()).squeeze(3)
+
+
+def backward(call: BackwardCall) -> Gradients:
+    inputs = call.forward
+    mask = inputs.mask if call.needs_mask_grad else None
+    wide = call.lse.dtype
+    sums = Gradients(
+        q=torch.zeros_like(inputs.q),
+        k=torch.zeros_like(inputs.k, dtype=wide),
+        v=torch.zeros_like(inputs.v, dtype=wide),
+        mask=None if mask is None else torch.zeros_like(mask, dtype=wide),
+    )
+    with torch.no_grad(), torch.autocast(call.out.device.type, enabled=False):
+        for tiles in split(inputs):
+            for rows in tiles.row_tiles():
+                _backward_rows(call, tiles, rows, sums)
+    sums.k, sums.v = sums.k.to(inputs.k.dtype), sums.v.to(inputs.v.dtype)
+    if mask is not None and sums.mask is not None:
+        sums.mask = sums.mask.to(mask.dtype)
+    return sums
+
+
+def _backward_rows(call: BackwardCall, tiles: Tiles, rows: range, sums: Gradients) -> None:
+    inputs = tiles.call
+    q = tiles.queries(rows)
+    lse = tiles.rows_of(call.lse, rows).unsqueeze(3)
+    d_out = tiles.rows_of(call.d_out, rows).to(tiles.dtype)
+    mean = (d_out * tiles.rows_of(call.out, rows)).sum(3, keepdim=True)
+    if call.d_lse is not None:
+        mean -= tiles.rows_of(call.d_lse, rows).unsqueeze(3)
+    # An empty row's LSE is -inf, so what comes back through it may well be NaN.
+    mean.masked_fill_(lse == -math.inf, 0)
+    base, d_out, d_q = _finite(lse), tiles.grouped(d_out), torch.zeros_like(q)
+    for keys in tiles.key_tiles(rows):
+        k = tiles.keys(keys)
+        scores = tiles.capped_scores(q, k)
+        cap_slope = None if inputs.softcap is None else 1 - (scores / inputs.softcap).square_()
+        weights = kept = tiles.bias_and_hide(scores, rows, keys).sub_(base).exp_()
+        d_weights = tiles.ungrouped(d_out @ tiles.values(keys).mT)
+        if (dropout := tiles.dropout(rows, keys)) is not None:
+            d_weights.mul_(dropout)
+            kept = dropout.mul_(weights)
+        tiles.keys_of(sums.v, keys).add_(tiles.grouped(kept).mT @ d_out)
+        d_scores = d_weights.sub_(mean).mul_(weights)
+        if sums.mask is not None:
+            scale = inputs.mask_scale
+            d_bias = d_scores if scale is None else d_scores * scale[:, None, None]
+            d_mask = mask_tile(sums.mask, rows, keys)
+            d_mask.add_(d_bias.sum_to_size(d_mask.shape))
+        d_scores = tiles.grouped(d_scores if cap_slope is None else d_scores.mul_(cap_slope))
+        d_q.add_(d_scores @ k, alpha=inputs.scale)
+        tiles.keys_of(sums.k, keys).add_(d_scores.mT @ q, alpha=inputs.scale)
+    tiles.rows_of(sums.q, rows).copy_(tiles.ungrouped(d_q.contiguous()))
