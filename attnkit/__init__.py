@@ -3,14 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from attnkit.errors import AttnkitError, InputError, KernelError, NoBackendError, PolicyError
+from attnkit.errors import (
+    AttnkitError,
+    CompileError,
+    InputError,
+    KernelError,
+    NoBackendError,
+    PolicyError,
+)
 
 if TYPE_CHECKING:
     from attnkit.api import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-_ERRORS = (AttnkitError, InputError, KernelError, NoBackendError, PolicyError)
+_ERRORS = (AttnkitError, CompileError, InputError, KernelError, NoBackendError, PolicyError)
 
 
 def _load_api() -> None:

@@ -3,17 +3,37 @@
 from attnkit.dispatch.backend import Backend, Knob
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.capability import Capability, Exclusion
+from attnkit.dispatch.decision import Decision
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.steering import (
+    BackendInfo,
+    list_backends,
+    load_policy,
+    register_backend,
+    reload_policy,
+    unregister_backend,
+    use_policy,
+)
+from attnkit.policy.rules import Policy
 
 __all__ = [
     "Backend",
+    "BackendInfo",
     "BackwardCall",
     "Capability",
+    "Decision",
     "Device",
     "Exclusion",
     "ForwardCall",
     "Gradients",
     "Knob",
+    "Policy",
     "Problem",
+    "list_backends",
+    "load_policy",
+    "register_backend",
+    "reload_policy",
+    "unregister_backend",
+    "use_policy",
 ]

@@ -19,6 +19,10 @@ class KernelError(AttnkitError, RuntimeError):
     """A kernel could not be compiled, loaded or launched."""
 
 
+class CompileError(KernelError):
+    """A kernel could not be built. Unless its backend was forced, the next one takes the call."""
+
+
 class NoBackendError(AttnkitError):
     """No permitted backend can run the call. `rejected` maps each backend to its reasons."""
 

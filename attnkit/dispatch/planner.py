@@ -1,0 +1,111 @@
+"""The plan cache: the dispatcher's hot path.
+
+Problems that differ only in their lengths form a family. Every limit on a length is data, in a
+descriptor or a rule, so a family keeps one plan for each cell between the limits, and a cached
+decision always equals a fresh one.
+"""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+from attnkit.dispatch import layers, registry
+from attnkit.dispatch.backend import Backend, Knobs
+from attnkit.dispatch.device import Device, describe_device, probe_device
+from attnkit.dispatch.facts import facts_of
+from attnkit.dispatch.layers import PolicyLike, scoped
+from attnkit.dispatch.plan import Plan
+from attnkit.dispatch.problem import Problem
+from attnkit.policy.cascade import thresholds
+from attnkit.policy.environment import settings
+from attnkit.policy.rules import Rule
+
+__all__ = ["Plan", "device_of", "forget_plans", "plan_for"]
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+MOST_FAMILIES = 1024
+MOST_PLANS_IN_A_FAMILY = 128
+
+
+class _Family:
+    __slots__ = ("batch", "kv_len", "plans", "q_len", "rules", "tiles_per_unit")
+
+    def __init__(self, rules: Sequence[Rule], problem: Problem) -> None:
+        edges = thresholds(rules, facts_of(problem))
+        for backend in registry.backends().values():
+            if isinstance(backend, Backend) and problem.op in backend.capabilities:
+                for size, values in edges.items():
+                    values.update(backend.capabilities[problem.op].edges(size))
+        self.rules = rules
+        self.batch = sorted(edges["batch"])
+        self.q_len = sorted(edges["q_len"])
+        self.kv_len = sorted(edges["kv_len"])
+        self.tiles_per_unit = sorted(edges["tiles_per_unit"])
+        self.plans: dict[tuple[int, int, int, int], Plan] = {}
+
+
+# No lock guards this, so no fork can inherit a held one. Threads that race make equal plans.
+_families: dict[Hashable, _Family] = {}
+
+
+def plan_for(
+    problem: Problem,
+    backend: str | None = None,
+    policy: PolicyLike | None = None,
+    knobs: Knobs | None = None,
+    waived: tuple[str, ...] = (),
+) -> Plan:
+    """The plan for `problem` under the call's arguments, as `decision.decide` takes them."""
+    p = problem
+    families = _families
+    try:
+        key = (
+            p.op, p.device, p.dtype, p.kv_dtype, p.heads, p.kv_heads, p.head_dim, p.value_dim,
+            p.page_size, p.features, p.alignment,
+            backend, policy, None if knobs is None else tuple(knobs.items()), waived, scoped.get(),
+        )  # fmt: skip
+        family = families.get(key)
+    except (TypeError, AttributeError):
+        # An argument that cannot be a key is a wrong one, and stacking the layers says why.
+        return Plan(layers.stack(backend, policy, knobs), p, waived)
+    if family is None:
+        family = _Family(layers.stack(backend, policy, knobs), p)
+        _store(families, key, family, MOST_FAMILIES)
+    cell = (
+        bisect_right(family.batch, p.batch),
+        bisect_right(family.q_len, p.q_len),
+        bisect_right(family.kv_len, p.kv_len),
+        bisect_right(family.tiles_per_unit, p.tiles_per_unit) if family.tiles_per_unit else 0,
+    )
+    plan = family.plans.get(cell)
+    if plan is None:
+        plan = Plan(family.rules, p, waived)
+        _store(family.plans, cell, plan, MOST_PLANS_IN_A_FAMILY)
+    return plan
+
+
+@cache
+def device_of(device: torch.device) -> Device:
+    """The device that tensors on `device` are dispatched for. It honours `ATTNKIT_EMULATE`."""
+    if device.type == "cpu" and (arch := settings().emulate):
+        return describe_device(arch, present=True, emulated=True)
+    return probe_device(device)
+
+
+def forget_plans() -> None:
+    # A new dict, so that a plan which another thread is still making lands in the old one.
+    global _families
+    _families = {}
+    device_of.cache_clear()
+
+
+def _store(table: dict[K, V], key: K, value: V, limit: int) -> None:
+    if len(table) >= limit:
+        for oldest in list(table)[: limit // 4]:
+            table.pop(oldest, None)
+    table[key] = value

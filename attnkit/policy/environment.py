@@ -1,0 +1,120 @@
+"""The environment variables, read once."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+from attnkit.errors import PolicyError
+from attnkit.policy.conditions import Named
+from attnkit.policy.rules import Rule, Source
+from attnkit.policy.schema import CORE_KNOBS
+from attnkit.policy.values import Architecture, Boolean, Invalid, KnobValue, quote, unknown
+
+T = TypeVar("T")
+
+VARIABLES = (
+    "ATTNKIT_POLICY",
+    "ATTNKIT_BACKEND",
+    "ATTNKIT_PREFETCH",
+    "ATTNKIT_BLOCK_M",
+    "ATTNKIT_LOG",
+    "ATTNKIT_CACHE_DIR",
+    "ATTNKIT_CHECK",
+    "ATTNKIT_RECORD",
+    "ATTNKIT_EMULATE",
+)
+
+_FORWARD_OPS = ("forward", "paged", "append", "mla_decode", "mla_preprocess")
+# The DCU port's switches for the tile height: the height, and the only ops that it is for.
+_TILE_SWITCHES = {
+    "FLASH_ATTENTION_prefix_cache_force_use_128": (128, ("paged",)),
+    "FLASH_ATTENTION_force_blockm64": (64, ("forward", "paged")),
+    "FLASH_ATTENTION_force_blockm128": (128, ("forward", "paged")),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the variables say."""
+
+    policies: tuple[str, ...]
+    backend: str | None
+    knob_rules: tuple[Rule, ...]
+    log: bool
+    check: bool
+    record: str | None
+    emulate: str | None
+
+
+@cache
+def settings() -> Settings:
+    """This process's settings. `reload_policy` has them read again."""
+    return read_settings(os.environ)
+
+
+def read_settings(environment: Mapping[str, str]) -> Settings:
+    given = {name: text.strip() for name, text in environment.items() if text.strip()}
+    for name in given:
+        if name.upper().startswith("ATTNKIT_") and name not in VARIABLES:
+            logging.getLogger("attnkit").warning(
+                "Ignoring %s", unknown("variable", name, VARIABLES)
+            )
+    policies = (name.strip() for name in given.get("ATTNKIT_POLICY", "").split(","))
+    logs = [_read(given, name, Boolean().read) for name in ("ATTNKIT_LOG", _ORIGINAL_LOG)]
+    record = given.get("ATTNKIT_RECORD")
+    return Settings(
+        policies=tuple(filter(None, policies)),
+        backend=given.get("ATTNKIT_BACKEND"),
+        knob_rules=_knob_rules(given),
+        log=any(logs),
+        check=bool(_read(given, "ATTNKIT_CHECK", Boolean().read)),
+        record=record and os.path.abspath(os.path.expanduser(record)),
+        emulate=_read(given, "ATTNKIT_EMULATE", _amd_architecture),
+    )
+
+
+_ORIGINAL_LOG = "FLASH_ATTENTION_debug_env"
+
+
+def _read(given: Mapping[str, str], name: str, read: Callable[[str], T]) -> T | None:
+    try:
+        return read(given[name]) if name in given else None
+    except Invalid as error:
+        raise PolicyError(f"{name}: {error}") from None
+
+
+def _amd_architecture(text: str) -> str:
+    if text.lower().startswith("gfx") and (name := Architecture(()).read(text)).isalnum():
+        return name
+    raise Invalid(f"{quote(text)} is not an AMD architecture, such as gfx90a, gfx942 or gfx950")
+
+
+def _knob_rules(given: Mapping[str, str]) -> tuple[Rule, ...]:
+    rules: list[Rule] = []
+    first: dict[str, tuple[str, KnobValue]] = {}
+    for name, knob, value, ops in _switches(given):
+        source = f"{name}={given[name]}"
+        # A switch for `paged` alone is an exception to the others, not a contradiction of them.
+        if ops != ("paged",):
+            other, others_value = first.setdefault(knob, (source, value))
+            if others_value != value:
+                raise PolicyError(f"{other} and {source} contradict each other; unset one")
+        when = (Named("op", ops),) if ops else ()
+        rules.append(Rule(source=Source(name=source), when=when, knobs=((knob, value),)))
+    return tuple(rules)
+
+
+def _switches(given: Mapping[str, str]) -> Iterator[tuple[str, str, KnobValue, tuple[str, ...]]]:
+    for name, (height, ops) in _TILE_SWITCHES.items():
+        if _read(given, name, Boolean().read):
+            yield name, "block_m", height, ops
+    for name, knob, ops in (
+        ("ATTNKIT_BLOCK_M", "block_m", ()),
+        ("ATTNKIT_PREFETCH", "prefetch", ()),
+        ("FLASH_ATTENTION_FWD_PREFETCH", "prefetch", _FORWARD_OPS),
+    ):
+        if (value := _read(given, name, CORE_KNOBS[knob].type.read)) is not None:
+            yield name, knob, value, ops

@@ -1,0 +1,13 @@
+version: 1
+description: What attnkit does when nobody says otherwise.
+# The earlier file wins. Chips come first, then the tiles that hold for any chip.
+extends:
+  - cpu
+  - dcu
+  - gfx90a
+  - gfx942
+  - gfx950
+  - sm90
+  - triton-serving
+  - triton
+  - any-gpu
