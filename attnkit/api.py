@@ -15,6 +15,11 @@ from attnkit.dispatch.steering import (
     unregister_backend,
     use_policy,
 )
+from attnkit.ops.dense import attention, varlen_attention
+from attnkit.ops.explain import explain
+from attnkit.ops.merge import merge_attention
+from attnkit.ops.slopes import alibi_slopes
+from attnkit.ops.weights import attention_weights
 from attnkit.policy.rules import Policy
 
 __all__ = [
@@ -30,10 +35,16 @@ __all__ = [
     "Knob",
     "Policy",
     "Problem",
+    "alibi_slopes",
+    "attention",
+    "attention_weights",
+    "explain",
     "list_backends",
     "load_policy",
+    "merge_attention",
     "register_backend",
     "reload_policy",
     "unregister_backend",
     "use_policy",
+    "varlen_attention",
 ]

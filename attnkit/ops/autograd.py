@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.dispatch.calls import BackwardCall, ForwardCall
+from attnkit.dispatch.calls import ForwardCall
 from attnkit.errors import AttnkitError
 from attnkit.ops import passes
 from attnkit.ops.request import Request
@@ -16,10 +16,13 @@ TENSOR_FIELDS = (
     *("q_scale", "k_scale", "v_scale", "cu_seqlens_q", "cu_seqlens_k"),
 )
 """The tensors of a `ForwardCall`, the differentiable ones first."""
-PLAIN_FIELDS = tuple(name for name in ForwardCall.__slots__ if name not in TENSOR_FIELDS)
+_PLAIN_FIELDS = tuple(name for name in ForwardCall.__slots__ if name not in TENSOR_FIELDS)
+_FIELDS = TENSOR_FIELDS + _PLAIN_FIELDS
 
 _tensors_of = attrgetter(*TENSOR_FIELDS)
-_plain_of = attrgetter(*PLAIN_FIELDS)
+_plain_of = attrgetter(*_PLAIN_FIELDS)
+
+Gradients = tuple[Tensor | None, ...]
 
 
 class UnsupportedDerivativeError(AttnkitError, RuntimeError):
@@ -35,7 +38,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *_: Tensor | None) -> tuple[Tensor, Tensor | None]:
         # Planned now: the backward pass runs on another thread, outside any `use_policy`.
-        ctx.kernel = passes.kernel_for(request, "backward") if request.grad else None
+        ctx.plan = passes.plan(request, "backward") if request.grad else None
         out, lse = passes.forward(request)
         # Every tensor goes through autograd, so that checkpointing frees it and a change in
         # place is noticed.
@@ -47,47 +50,32 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *tensors = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            with torch.no_grad():
-                gradients = _gradients(ctx, out, lse, tensors, d_out, d_lse)
-            return None, *_Final.apply(gradients, d_out, d_lse, *tensors[:5])
-        return None, *_gradients(ctx, out, lse, tensors, d_out, d_lse)
+        inputs = ForwardCall(**dict(zip(_FIELDS, (*tensors, *ctx.plain), strict=True)))
+        *_, needs_mask, needs_sinks = ctx.needs_input_grad
+        sinks = inputs.sinks if needs_sinks else None
+        if d_out is None:
+            d_out = torch.zeros_like(out)
+        with torch.no_grad():
+            found = passes.backward(ctx.plan, inputs, out, lse, d_out, d_lse, needs_mask)
+            d_sinks = (
+                None if sinks is None else passes.sinks_gradient(sinks, out, lse, d_out, d_lse)
+            )
+        gradients = (found.q, found.k, found.v, found.mask, d_sinks)
+        return None, *final(gradients, d_out, d_lse, *tensors[:5])
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
         raise UnsupportedDerivativeError(f"attention has no forward-mode gradient; {_USE_WEIGHTS}")
 
 
-def _gradients(
-    ctx: Any,
-    out: Tensor,
-    lse: Tensor,
-    tensors: list[Any],
-    d_out: Tensor | None,
-    d_lse: Tensor | None,
-) -> tuple[Tensor | None, ...]:
-    fields = dict(zip(TENSOR_FIELDS + PLAIN_FIELDS, (*tensors, *ctx.plain), strict=True))
-    inputs = ForwardCall(**fields)
-    *_, needs_mask, needs_sinks = ctx.needs_input_grad
-    if d_out is None:
-        d_out = torch.zeros_like(out)
-    if not lse.is_contiguous():
-        lse = lse.contiguous()
-    call = BackwardCall(
-        forward=inputs, out=out, lse=lse, d_out=d_out, d_lse=d_lse, needs_mask_grad=needs_mask
-    )
-    found = passes.backward(ctx.kernel, call)
-    d_sinks = None
-    if needs_sinks and inputs.sinks is not None:
-        d_sinks = passes.sinks_gradient(inputs.sinks, out, lse, d_out, d_lse)
-    return found.q, found.k, found.v, found.mask, d_sinks
+def final(gradients: Gradients, *sources: Tensor | None) -> Gradients:
+    """Under `create_graph`, ties gradients to their sources, so that going on fails loudly."""
+    return _Final.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
 
 
 class _Final(torch.autograd.Function):
-    """Ties gradients to all that they depend on, so that differentiating them fails loudly."""
-
     @staticmethod
-    def forward(ctx: Any, gradients: tuple[Tensor | None, ...], *_: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, gradients: Gradients, *_: Any) -> Gradients:
         return gradients
 
     @staticmethod

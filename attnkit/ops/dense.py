@@ -1,14 +1,17 @@
 """`attention` and `varlen_attention`."""
 
-from collections.abc import Mapping
 from typing import Any, Unpack
 
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.layers import PolicyLike
 from attnkit.ops import passes
 from attnkit.ops.autograd import Attention
 from attnkit.ops.checks import Scale, Window
+from attnkit.ops.library import operator_arguments
 from attnkit.ops.request import (
     Options,
     Request,
@@ -18,6 +21,7 @@ from attnkit.ops.request import (
     make_request,
     packed_call,
 )
+from attnkit.ops.tracing import is_traced
 
 
 def attention(
@@ -44,8 +48,8 @@ def attention(
     deterministic: bool | None = None,
     return_lse: bool = False,
     backend: str | None = None,
-    policy: Any = None,
-    knobs: Mapping[str, Any] | None = None,
+    policy: PolicyLike | None = None,
+    knobs: Knobs | None = None,
 ) -> Any:
     """Attention of `q (B,H,Lq,D)` over `k (B,Hk,Lk,D)` and `v (B,Hk,Lk,Dv)`.
 
@@ -129,6 +133,8 @@ def _run(request: Request) -> Any:
     call = request.call
     if call.dropout_p and call.seed is None:
         call.seed = draw_seed(call.q.device)
+    if is_traced(call.q):
+        return torch.ops.attnkit.attention(*operator_arguments(request))
     if request.grad or forward_ad._current_level >= 0:
         return Attention.apply(request, call.q, call.k, call.v, call.mask, call.sinks)
     return passes.forward(request)

@@ -1,18 +1,27 @@
 """Runs the forward and the backward pass of a request, with no autograd in sight."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnkit.dispatch.backend import Kernel
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
-from attnkit.dispatch.planner import plan_for
+from attnkit.dispatch.planner import Plan, plan_for
 from attnkit.ops import checks
 from attnkit.ops.problems import alignment, describe
-from attnkit.ops.request import Request, sequences
+from attnkit.ops.request import Request, sequences, waived
 from attnkit.policy.environment import settings
+
+
+class _NoWork(NamedTuple):
+    """Stands in for the plan of a call with a size of zero, which no backend is given."""
+
+    kernel: Kernel
+
+
+Runner = Plan | _NoWork
 
 
 def launch(kernel: Kernel, call: object, like: Tensor) -> Any:
@@ -30,12 +39,18 @@ def reads_values(tensor: Tensor) -> bool:
     return settings().check and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def kernel_for(request: Request, op: str) -> Kernel:
-    """The kernel that runs the request's `forward` or `backward` pass."""
+def plan(request: Request, op: str) -> Runner:
+    """What runs the request's `forward` or `backward` pass."""
     call = request.call
     if not call.q.numel() or not call.k.numel() or not sequences(call):
-        return _empty_forward if op == "forward" else _empty_backward
-    return plan_for(describe(request, op), request.backend, request.policy, request.knobs).kernel
+        return _NoWork(_empty_forward if op == "forward" else _empty_backward)
+    return plan_for(
+        describe(request, op),
+        request.backend,
+        request.policy,
+        request.knobs,
+        waived(request.deterministic),
+    )
 
 
 def forward(request: Request) -> tuple[Tensor, Tensor | None]:
@@ -44,18 +59,40 @@ def forward(request: Request) -> tuple[Tensor, Tensor | None]:
     if offsets_q is not None and offsets_k is not None and reads_values(offsets_q):
         checks.check_offsets("cu_seqlens_q", offsets_q, call.q.shape[2])
         checks.check_offsets("cu_seqlens_k", offsets_k, call.k.shape[2])
-    result: tuple[Tensor, Tensor | None] = launch(kernel_for(request, "forward"), call, call.q)
+    result: tuple[Tensor, Tensor | None] = launch(plan(request, "forward").kernel, call, call.q)
     return result
 
 
-def backward(kernel: Kernel, call: BackwardCall) -> Gradients:
+def stored_as_expected(out: Tensor, call: ForwardCall) -> Tensor:
+    """The output with the strides of `call.new_output()`, which a backend need not have used."""
+    _, heads, rows, dim = out.shape
+    inner = (dim, heads * dim) if call.token_major else (rows * dim, dim)
+    if out.stride() == (heads * rows * dim, *inner, 1) and not out.storage_offset():
+        return out
+    return call.new_output().copy_(out)
+
+
+def backward(
+    runner: Runner,
+    inputs: ForwardCall,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    needs_mask_grad: bool,
+) -> Gradients:
     """The gradients of q, k, v and the mask. `d_out` and `d_lse` may have any strides."""
-    d_out, out = call.d_out, call.out
     if 0 in d_out.stride() or alignment(d_out) < alignment(out):
-        call.d_out = torch.empty_like(out).copy_(d_out)
-    if call.d_lse is not None:
-        call.d_lse = call.d_lse.contiguous()
-    gradients: Gradients = launch(kernel, call, out)
+        d_out = torch.empty_like(out).copy_(d_out)
+    call = BackwardCall(
+        forward=inputs,
+        out=out,
+        lse=lse.contiguous(),
+        d_out=d_out,
+        d_lse=None if d_lse is None else d_lse.contiguous(),
+        needs_mask_grad=needs_mask_grad,
+    )
+    gradients: Gradients = launch(runner.kernel, call, out)
     return gradients
 
 

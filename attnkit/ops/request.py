@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
+from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.layers import PolicyLike
 from attnkit.errors import InputError
 from attnkit.ops import checks
 from attnkit.ops.checks import FLOATS, FP8, Scale, Window, bad
@@ -37,8 +39,8 @@ class Options(TypedDict, total=False):
     deterministic: bool | None
     return_lse: bool
     backend: str | None
-    policy: Any
-    knobs: Mapping[str, Any] | None
+    policy: PolicyLike | None
+    knobs: Knobs | None
 
 
 OPTION_NAMES = tuple(Options.__annotations__)
@@ -50,8 +52,8 @@ class Request:
 
     call: ForwardCall
     backend: str | None = None
-    policy: Any = None
-    knobs: Mapping[str, Any] | None = None
+    policy: PolicyLike | None = None
+    knobs: Knobs | None = None
     deterministic: bool | None = None
     return_lse: bool = False
     given_seed: bool = False
@@ -197,8 +199,8 @@ def make_request(
     deterministic: bool | None = None,
     return_lse: bool = False,
     backend: str | None = None,
-    policy: Any = None,
-    knobs: Mapping[str, Any] | None = None,
+    policy: PolicyLike | None = None,
+    knobs: Knobs | None = None,
 ) -> Request:
     """Checks the `Options` and writes them into `call`. It draws no dropout seed."""
     q = call.q
@@ -254,6 +256,11 @@ def expect_backward(request: Request) -> None:
             "requires a gradient; detach the inputs or use torch.no_grad()"
         )
     request.grad = call.needs_lse = True
+
+
+def waived(deterministic: bool | None) -> tuple[str, ...]:
+    """The policy's requirements that the call turns down."""
+    return () if deterministic is None or deterministic else ("deterministic",)
 
 
 def sequences(call: ForwardCall) -> int:

@@ -1,0 +1,56 @@
+"""What operators need to carry a call through `torch.compile`."""
+
+import json
+import operator
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from attnkit.policy.rules import Policy
+
+LIBRARY = torch.library.Library("attnkit", "FRAGMENT")
+
+# A compiled graph names a loaded policy by its place here, so none is ever removed.
+_policies: list[Policy] = []
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the call must go through an operator, because there is no data to run on."""
+    return torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is FakeTensor
+
+
+def pack_steering(backend: str | None, policy: Any, knobs: Mapping[str, Any] | None) -> str:
+    """`backend`, `policy` and `knobs` as one string, which an operator can take."""
+    if isinstance(policy, os.PathLike):
+        policy = str(policy)
+    names, values = (None, None) if knobs is None else (list(knobs), list(knobs.values()))
+    if values is not None:
+        # `index` makes a constant of what `dynamic=True` took for a size.
+        values = [v if isinstance(v, (bool, str, float)) else operator.index(v) for v in values]
+    # Taking the id has the graph guard on which policy this is.
+    identity = id(policy) if isinstance(policy, Policy) else 0
+    return _pack(backend, policy, identity, names, values)
+
+
+def _pack(backend: Any, policy: Any, _identity: int, names: Any, values: Any) -> str:
+    if isinstance(policy, Policy):
+        if not any(known is policy for known in _policies):
+            _policies.append(policy)
+        policy = {"loaded": next(i for i, known in enumerate(_policies) if known is policy)}
+    knobs = None if names is None else dict(zip(names, values, strict=True))
+    return json.dumps([backend, policy, knobs])
+
+
+# What `torch.compiler.assume_constant_result` does, less the second it takes to import Dynamo.
+_pack._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=256)
+def unpack_steering(packed: str) -> tuple[str | None, Any, Mapping[str, Any] | None]:
+    backend, policy, knobs = json.loads(packed)
+    return backend, _policies[policy["loaded"]] if isinstance(policy, dict) else policy, knobs
