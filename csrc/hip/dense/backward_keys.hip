@@ -1,0 +1,126 @@
+// The gradients of the keys and values: a workgroup holds them, and the queries of all their heads
+// stream past. The fused form also adds to the queries' gradient, with atomics.
+#include "hip/dense/fused_queries.h"
+#include "hip/dense/gradients.h"
+#include "hip/dense/held.h"
+
+namespace attnkit {
+
+constexpr bool kFused = FUSED, kMaskGrad = MASK_GRAD;
+
+// Where the sums would not fit in registers, workgroups along z each take a slice of the channels.
+constexpr int kSlices = SLICES;
+constexpr int kHeadSlice = kHeadWidth / kSlices, kValueSlice = kValueWidth / kSlices;
+DEVICE u32 slice_index() { return kSlices > 1 ? __builtin_amdgcn_workgroup_id_z() : 0; }
+
+using Fused = FusedQueries<kHeadSlice>;
+// Where LDS is full, the scores' gradient takes the tiles' place once they have been read.
+constexpr bool kOverlay = kFused && kStreamBytes + Fused::kLdsBytes > kChipLdsBytes;
+constexpr int kLdsBytes = kStreamBytes + (kFused && !kOverlay ? Fused::kLdsBytes : 0);
+static_assert(!kOverlay || kRoute != Route::kDirect);
+
+struct KeysParams : Backward {
+  Tensor<Output> d_k, d_v;
+  Tensor<float> d_q_sums; // zeroed, and still to be multiplied by `dot_scale`
+  Strided<float> d_mask;  // zeroed
+};
+
+using Keys = Work<Side::kKeys>;
+
+struct Held {
+  Operand<Input, kBlocks, kHeadWidth> k;
+  Operand<Input, kBlocks, kValueWidth> v;
+  Fused fused;
+  Product<kBlocks, kHeadSlice> d_k;
+  Product<kBlocks, kValueSlice> d_v;
+};
+
+DEVICE Product<1, kStreamed> load_row_terms(const Rows<const float, 1> &terms, Step step) {
+  const Buffer buffer = tile_at(terms, step).buffer;
+  Product<1, kStreamed> result;
+  UNROLL for (int part = 0; part < kStreamed / kLines; part++) {
+    result[0][part] = buffer.load<Quad>(streamed_index(part, 0) * sizeof(float));
+  }
+  return result;
+}
+
+DEVICE void add_mask_gradient(const KeysParams &p, const Keys &work, int head, Step step,
+                              const Scores &d, float factor) {
+  const int first_key = work.first + pinned(held_index(0));
+  const int first_row = step.first + pinned(streamed_index(0, 0));
+  float *corner =
+      p.d_mask.slice(work.sequence, head) + first_row * p.d_mask.row + first_key * p.d_mask.key;
+  for_each_score([&](int block, int part, int entry) {
+    const int key = kLines * block, row = kLines * part + entry;
+    if (first_key + key < work.keys.length && first_row + row < work.queries.length)
+      atomic_add(corner + row * p.d_mask.row + key * p.d_mask.key, d[block][part][entry] * factor);
+  });
+}
+
+DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &held,
+                       LdsPointer lds) {
+  const auto q = p.q.rows<kHeadDim>(work.queries, head);
+  const auto d_out = p.d_out.rows<kValueDim>(work.queries, head);
+  const Scoring scoring(p, work, head);
+
+  StreamPair<HeadStream, ValueStream> streams(lds);
+  Walk walk(p, work, head);
+  Step step = walk.next();
+  streams.start(tile_at(q, step), tile_at(d_out, step));
+  wait_for_global<0>(); // the loop's count expects atomics, which its first round lacks
+  for (Step next; walk.goes_on(step); step = next) {
+    next = walk.next();
+    if (kRoute != Route::kDirect && (!kFused || kOverlay))
+      barrier();
+    const auto [q_tile, d_out_tile] =
+        streams.land<kFused ? Fused::kAtomics : 0>(tile_at(q, step), tile_at(d_out, step));
+    const auto shift = load_row_terms(p.shift.rows<1>(work.queries, head), step);
+    const auto delta = load_row_terms(p.delta.rows<1>(work.queries, head), step);
+    barrier();
+    streams.start(tile_at(q, next), tile_at(d_out, next));
+
+    Scores s = dot_rows(held.k, q_tile), d = dot_rows(held.v, d_out_tile);
+    differentiate(
+        p, scoring, step, s, d, [&](int, int part) { return shift[0][part]; },
+        [&](int, int part) { return delta[0][part]; },
+        [&](const Scores &d_scores) {
+          if (kMaskGrad && slice_index() == 0)
+            add_mask_gradient(p, work, head, step, d_scores, scoring.mask_scale());
+        });
+    const auto weights = to_operand<Input>(s), d_dots = to_operand<Input>(d);
+    add_rows(held.d_v, weights, d_out_tile.from_channel(slice_index() * kValueSlice));
+    add_rows(held.d_k, d_dots, q_tile.from_channel(slice_index() * kHeadSlice));
+    if constexpr (kFused) {
+      if (kOverlay)
+        barrier();
+      held.fused.share(d_dots);
+      barrier();
+      held.fused.add_to(p.d_q_sums.rows<kHeadDim>(work.queries, head), step);
+    }
+  }
+  drain_streams();
+}
+
+DEVICE void backpropagate(const KeysParams &p, const Keys &work, LdsPointer lds) {
+  const auto k = p.k.rows<kHeadDim>(work.keys, work.head);
+  Held held{load_held<kHeadWidth>(k, work.first),
+            load_held<kValueWidth>(p.v.rows<kValueDim>(work.keys, work.head), work.first),
+            Fused(lds + (kOverlay ? 0 : kStreamBytes), slice_index() * kHeadSlice)};
+  if constexpr (kFused)
+    held.fused.load_keys(k, work.first);
+  for (u32 head = work.head * p.group; head < (work.head + 1) * p.group; head++)
+    visit_head(p, work, head, held, lds);
+  UNROLL for (int block = 0; block < kBlocks; block++) {
+    store_held<HeadTile>(p.d_k.rows<kHeadDim>(work.keys, work.head), work.first, block, held.d_k,
+                         p.dot_scale, slice_index() * kHeadSlice);
+    store_held<ValueTile>(p.d_v.rows<kValueDim>(work.keys, work.head), work.first, block, held.d_v,
+                          kDropout ? p.keep_factor : 1.0f, slice_index() * kValueSlice);
+  }
+}
+
+KERNEL(kThreads, WAVES_PER_SIMD) attnkit_backward_keys(const KeysParams p) {
+  SHARED Fragment lds[kLdsBytes / sizeof(Fragment)];
+  for_each_work<Side::kKeys>(p, [&](const Keys &work) { backpropagate(p, work, LdsPointer(lds)); });
+}
+
+} // namespace attnkit

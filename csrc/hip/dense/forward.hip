@@ -1,0 +1,76 @@
+// The forward pass: a workgroup holds queries, and the keys and values stream past them.
+#include "hip/dense/held.h"
+#include "hip/dense/scoring.h"
+#include "hip/matmul.h"
+#include "hip/online_softmax.h"
+
+namespace attnkit {
+
+constexpr bool kScales = SCALES, kSkip = SKIP;
+
+struct ForwardParams : Attention {
+  Tensor<Output> out;
+  Tensor<float> lse; // may be null, as may the sinks
+  const float *sinks;
+  Table q_scale, k_scale, v_scale;
+  float skip_log2;
+};
+
+using Queries = Work<Side::kQueries>;
+using Softmax = OnlineSoftmax<Input, kBlocks, kValueWidth>;
+
+DEVICE void write_results(const ForwardParams &p, const Queries &work, Softmax &softmax) {
+  const float sink = p.sinks && work.owned ? p.sinks[work.head] : -infinity();
+  float factor = kDropout ? p.keep_factor : 1.0f;
+  if constexpr (kScales)
+    factor *= p.v_scale.at(work.sequence, work.head / p.group);
+  const auto out = p.out.rows<kValueDim>(work.queries, work.head);
+  const auto lse = p.lse.rows<1>(work.queries, work.head).window(work.first, kHeld);
+  UNROLL for (int block = 0; block < kBlocks; block++) {
+    const RowResult row = softmax.finish(block, sink);
+    store_held<ValueTile>(out, work.first, block, softmax.output, row.factor * factor);
+    if (p.lse.data && lane_group() == 0)
+      lse.buffer.store(held_index(block) * lse.stride, row.lse);
+  }
+}
+
+DEVICE void attend(const ForwardParams &p, const Queries &work, LdsPointer lds) {
+  const int kv_head = work.head / p.group;
+  const auto q = load_held<kHeadWidth>(p.q.rows<kHeadDim>(work.queries, work.head), work.first);
+  const auto k = p.k.rows<kHeadDim>(work.keys, kv_head);
+  const auto v = p.v.rows<kValueDim>(work.keys, kv_head);
+  const float dot_factor =
+      kScales ? p.q_scale.at(work.sequence, kv_head) * p.k_scale.at(work.sequence, kv_head) : 1.0f;
+  const Scoring scoring(p, work, work.head, dot_factor);
+  const float skip_margin = p.skip_log2 - fast_log2(work.keys.length);
+
+  Softmax softmax;
+  HeadStream keys(lds);
+  ValueStream values(lds + HeadStream::kLdsBytes);
+  Walk walk(p, work, work.head);
+  Step step = walk.next();
+  keys.start(tile_at(k, step));
+  values.start(tile_at(v, step));
+  for (Step next; walk.goes_on(step); step = next) {
+    next = walk.next();
+    Scores s = dot_rows(q, keys.advance(values, tile_at(k, step), tile_at(k, next)));
+    scoring.squash(s);
+    scoring.bias_and_hide(s, step);
+    const ValueTile v_tile = values.advance(keys, tile_at(v, step), tile_at(v, next));
+    const auto peaks = softmax.peaks(s, scoring.unit());
+    if (kSkip && softmax.all_below(peaks, skip_margin))
+      continue;
+    softmax.weigh(s, peaks, scoring.unit());
+    scoring.drop(step, s);
+    add_rows(softmax.output, to_operand<Weight<Input>>(s), v_tile);
+  }
+  drain_streams();
+  write_results(p, work, softmax);
+}
+
+KERNEL(kThreads, WAVES_PER_SIMD) attnkit_forward(const ForwardParams p) {
+  SHARED Fragment lds[kStreamBytes / sizeof(Fragment)];
+  for_each_work<Side::kQueries>(p, [&](const Queries &work) { attend(p, work, LdsPointer(lds)); });
+}
+
+} // namespace attnkit

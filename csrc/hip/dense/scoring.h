@@ -1,0 +1,125 @@
+// From dot products to scores, and dropout: the same for the forward and the backward kernels.
+#pragma once
+#include "common/dropout.h"
+#include "hip/dense/walk.h"
+
+namespace attnkit {
+
+template <Side kHeldSide> class Scoring {
+  static constexpr bool kHoldsKeys = kHeldSide == Side::kKeys;
+
+public:
+  // `dot_factor` multiplies the dot products, and needs kBase2 unless it is 1.
+  DEVICE Scoring(const Attention &p, const Work<kHeldSide> &work, int q_head, float dot_factor = 1)
+      : p_(p), work_(work), scale_(p.scale) {
+    (kSoftcap ? scale_.inner : scale_.outer) *= dot_factor;
+    if constexpr (kAlibi)
+      slope_ = p.slopes.at(work.sequence, q_head) * scale_.natural;
+    if constexpr (kMask)
+      mask_ = p.mask.slice(work.sequence, q_head);
+    if constexpr (kFloatMask)
+      mask_scale_ = p.mask_scale ? p.mask_scale[q_head] : 1.0f;
+    if constexpr (kDropout)
+      dropout_ = Dropout(*p.seed, work.sequence, q_head, p.drop_below);
+  }
+
+  DEVICE float unit() const { return kBase2 ? 1.0f : scale_.unit; }
+  DEVICE float mask_scale() const { return mask_scale_; }
+
+  DEVICE void squash(Scores &s) const {
+    for_each_score([&](int block, int part, int entry) {
+      s[block][part][entry] = scale_.squash<kSoftcap>(s[block][part][entry]);
+    });
+  }
+
+  // All that follows `squash`. A hidden pair ends as -inf, whatever it was.
+  DEVICE void bias_and_hide(Scores &s, Step step) const {
+    for_each_score([&](int block, int part, int entry) {
+      s[block][part][entry] = scale_.stretch<kBase2>(s[block][part][entry]);
+    });
+    if constexpr (kAlibi)
+      add_alibi(s, step);
+    if (kMask && step.masked)
+      apply_mask(s, step);
+    if (__builtin_expect(step.edge, false))
+      hide_outside_band(s, step);
+  }
+
+  // Zeroes the dropped entries of each of `arrays`.
+  template <class... Arrays> DEVICE void drop(Step step, Arrays &...arrays) const {
+    if constexpr (kDropout) {
+      for_each_score([&](int block, int part, int entry) {
+        const u32 held = work_.first + held_index(block);
+        const u32 streamed = step.first + streamed_index(part, entry);
+        const bool kept = dropout_.keeps(dropout_.row_hash(kHoldsKeys ? streamed : held),
+                                         dropout_.key_hash(kHoldsKeys ? held : streamed));
+        ((arrays[block][part][entry] = kept ? arrays[block][part][entry] : 0.0f), ...);
+      });
+    }
+  }
+
+private:
+  DEVICE void add_alibi(Scores &s, Step step) const {
+    const int shift = work_.first - step.first + (kHoldsKeys ? -1 : 1) * work_.band.offset;
+    const float gap = shift + int(held_index(0) - streamed_index(0, 0));
+    for_each_score([&](int block, int part, int entry) {
+      s[block][part][entry] -= slope_ * fast_abs(gap + float(kLines * (block - part) - entry));
+    });
+  }
+
+  DEVICE void hide_outside_band(Scores &s, Step step) const {
+    const Band &band = work_.band;
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      const int line = work_.first + pinned(held_index(0)) + kLines * block;
+      const int begin = kHoldsKeys ? band.row_begin(line) : band.key_begin(line);
+      const int end = kHoldsKeys ? band.row_end(line) : band.key_end(line);
+      const u32 count = line < work_.held_length() ? greater(end - begin, 0) : 0;
+      const u32 into = step.first + streamed_index(0, 0) - begin;
+      UNROLL for (int i = 0; i < kStreamed / 4; i++) {
+        const float score = s[block][i / 4][i % 4];
+        s[block][i / 4][i % 4] = into + i / 4 * kLines + i % 4 < count ? score : -infinity();
+      }
+    }
+  }
+
+  // Lines past either end read the last one instead: the band hides them.
+  DEVICE void apply_mask(Scores &s, Step step) const {
+    using Four = Vector<MaskEntry, 4>;
+    const i64 held_stride = kHoldsKeys ? p_.mask.key : p_.mask.row;
+    const i64 streamed_stride = kHoldsKeys ? p_.mask.row : p_.mask.key;
+    const int last = work_.streamed_length() - 1;
+    const bool quads = !kHoldsKeys && p_.mask_has_quads && step.first + kStreamed - 1 <= last;
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      const int held = work_.first + pinned(held_index(0)) + kLines * block;
+      const MaskEntry *line = mask_ + lesser(held, work_.held_length() - 1) * held_stride;
+      const int first = step.first + pinned(streamed_index(0, 0));
+      Four entries[kStreamed / kLines];
+      if (quads) {
+        UNROLL for (int part = 0; part < kStreamed / kLines; part++) {
+          entries[part] = *reinterpret_cast<const Four *>(line + first + kLines * part);
+        }
+      } else {
+        UNROLL for (int i = 0; i < kStreamed / 4; i++) {
+          entries[i / 4][i % 4] =
+              line[lesser(first + i / 4 * kLines + i % 4, last) * streamed_stride];
+        }
+      }
+      UNROLL for (int i = 0; i < kStreamed / 4; i++) {
+        const MaskEntry entry = entries[i / 4][i % 4];
+        float score = s[block][i / 4][i % 4];
+        if constexpr (kFloatMask)
+          score += float(entry) * (mask_scale_ * scale_.natural);
+        s[block][i / 4][i % 4] = entry_hides(entry) ? -infinity() : score;
+      }
+    }
+  }
+
+  const Attention &p_;
+  const Work<kHeldSide> &work_;
+  ScoreScale scale_;
+  float slope_, mask_scale_;
+  const MaskEntry *mask_;
+  Dropout dropout_;
+};
+
+} // namespace attnkit

@@ -1,0 +1,54 @@
+// What a dense kernel is specialised for. backends/hip/dense/variants.py sets the macros.
+#pragma once
+#include "hip/stream.h"
+
+namespace attnkit {
+
+using Input = INPUT;
+using Output = OUTPUT;
+using MaskEntry = MASK_ENTRY; // u8 for a bool mask
+
+// As stored, and as padded with zeros in registers and LDS.
+constexpr int kHeadDim = HEAD_DIM, kValueDim = VALUE_DIM;
+constexpr int kHeadWidth = HEAD_WIDTH, kValueWidth = VALUE_WIDTH;
+
+// A workgroup holds kHeld lines in registers, as queries or as keys, and the other side streams
+// past them in tiles of kStreamed.
+constexpr int kHeld = HELD, kStreamed = STREAMED, kWaves = WAVES;
+constexpr int kThreads = kWaves * kWaveSize, kBlocks = kHeld / kWaves / kLines;
+constexpr Route kRoute = Route::ROUTE;
+constexpr bool kPaired = PAIRED;
+
+constexpr bool kBase2 = BASE2, kSoftcap = SOFTCAP, kAlibi = ALIBI, kDropout = DROPOUT;
+constexpr bool kMask = MASK, kFloatMask = kMask && !kSame<MaskEntry, u8>, kVarlen = VARLEN;
+
+enum class Side { kQueries, kKeys };
+
+using HeadTile = SharedTile<Input, kStreamed, kHeadWidth>;
+using ValueTile = SharedTile<Input, kStreamed, kValueWidth>;
+using HeadStream = TileStream<HeadTile, kThreads, kRoute>;
+using ValueStream = TileStream<ValueTile, kThreads, kRoute>;
+constexpr int kStreamBytes = HeadStream::kLdsBytes + ValueStream::kLdsBytes;
+using Scores = Product<kBlocks, kStreamed>;
+
+// Where this lane's entries of `Scores` lie among the held lines, and within a streamed tile.
+DEVICE u32 held_index(int block) {
+  return (thread_index() / kWaveSize * kBlocks + block) * kLines + lane_line();
+}
+DEVICE u32 streamed_index(int part, int entry) { return 4 * lane_group() + kLines * part + entry; }
+
+// These call `body(block, part)` and `body(block, part, entry)` for all of `Scores`.
+template <class Body> DEVICE void for_each_quad(Body body) {
+  UNROLL for (int i = 0; i < kBlocks * kStreamed / kLines; i++) {
+    [[clang::always_inline]] body(i % kBlocks, i / kBlocks);
+  }
+}
+template <class Body> DEVICE void for_each_score(Body body) {
+  for_each_quad([&](int block, int part) {
+    UNROLL for (int entry = 0; entry < 4; entry++) {
+      [[clang::always_inline]] body(block, part, entry);
+    }
+  });
+}
+
+} // namespace attnkit

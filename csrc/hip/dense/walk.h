@@ -1,0 +1,82 @@
+// The streamed tiles that the held lines meet: those in the band, less those that a mask empties.
+#pragma once
+#include "hip/dense/work.h"
+
+namespace attnkit {
+
+struct Step {
+  int first;   // of the streamed lines; past their end once the walk is over
+  bool edge;   // position hides some pairs
+  bool masked; // the mask has to be read
+};
+
+template <class T, int kChannels> DEVICE auto tile_at(const Rows<T, kChannels> &rows, Step step) {
+  return rows.window(step.first, kStreamed);
+}
+
+template <Side kHeldSide> class Walk {
+  static constexpr bool kHoldsKeys = kHeldSide == Side::kKeys;
+  static constexpr int kOver = 1 << 30;
+
+public:
+  DEVICE Walk(const Attention &p, const Work<kHeldSide> &work, int q_head) {
+    range_ = kHoldsKeys ? work.band.template row_tiles<kStreamed>(work.first, kHeld)
+                        : work.band.template key_tiles<kStreamed>(work.first, kHeld);
+    // Keys past the end would reach the queries' gradient.
+    if (kHoldsKeys && work.first + kHeld > work.held_length())
+      range_.full_end = 0;
+    tile_ = range_.begin;
+    if constexpr (kMask) {
+      held_stride_ = kHoldsKeys ? p.cells.key : p.cells.row;
+      streamed_stride_ = kHoldsKeys ? p.cells.row : p.cells.key;
+      cells_ = p.cells.slice(work.sequence, q_head) + i64(work.first / kCell) * held_stride_;
+      last_cell_ = u32(lesser(work.held_length() - work.first, kHeld) - 1) / kCell;
+      flagged_ = tile_ - kWaveSize;
+    }
+  }
+
+  DEVICE static bool goes_on(Step step) { return step.first != kOver; }
+
+  DEVICE Step next() {
+    if constexpr (kMask)
+      skip_empty();
+    const int tile = tile_++;
+    const bool masked = kMask && alters_ >> ((tile - flagged_) % u32(kWaveSize)) & 1;
+    return {tile < range_.end ? tile * kStreamed : kOver, !range_.is_full(tile), masked};
+  }
+
+private:
+  DEVICE void skip_empty() {
+    while (tile_ < range_.end) {
+      if (tile_ >= flagged_ + kWaveSize)
+        read_flags();
+      if (const u64 rest = shows_ >> (tile_ - flagged_)) {
+        tile_ += __builtin_ctzll(rest);
+        return;
+      }
+      tile_ = flagged_ + kWaveSize;
+    }
+  }
+
+  // Each lane looks at one of the next 64 tiles.
+  DEVICE void read_flags() {
+    flagged_ = tile_;
+    const u32 tile = lesser<int>(tile_ + pinned(lane_index()), range_.end - 1);
+    const u8 *cell = cells_ + u64(tile * kStreamed / kCell) * streamed_stride_;
+    u32 flags = 0;
+    UNROLL for (u32 i = 0; i < kHeld / kCell; i++) {
+      flags |= cell[lesser(i, last_cell_) * held_stride_];
+    }
+    shows_ = ballot(flags & kCellShows);
+    alters_ = ballot(flags & kCellAlters);
+  }
+
+  TileRange range_;
+  int tile_;
+  const u8 *cells_;
+  u32 held_stride_, streamed_stride_, last_cell_;
+  int flagged_ = 0; // the tile of bit 0 in these two
+  u64 shows_ = 0, alters_ = 0;
+};
+
+} // namespace attnkit

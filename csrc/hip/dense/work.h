@@ -1,0 +1,90 @@
+// The arguments that all dense kernels share, and which lines a workgroup holds.
+#pragma once
+#include "common/band.h"
+#include "common/schedule.h"
+#include "common/segments.h"
+#include "hip/dense/mask_cells.h"
+#include "hip/dense/tensor.h"
+#include "hip/dense/variant.h"
+
+namespace attnkit {
+
+struct Attention {
+  Tensor<const Input> q, k, v;
+  u32 heads, kv_heads, group;
+  Band band;         // if packed, its lengths count all tokens
+  bool bottom_right; // then each sequence has its own offset
+  const int *q_offsets, *k_offsets;
+  int sequences;
+  TileOrder order;
+
+  ScoreScale scale;
+  Table slopes;
+  Strided<const MaskEntry> mask;
+  Strided<const u8> cells;
+  const float *mask_scale;
+  bool mask_has_quads; // four adjacent keys can be one aligned load
+  const u64 *seed;
+  u32 drop_below;
+  float keep_factor; // 1 / (1 - dropout_p)
+};
+
+template <Side kHeldSide> struct Work {
+  static constexpr bool kHoldsKeys = kHeldSide == Side::kKeys;
+
+  int sequence;
+  int head;  // of the held side
+  int first; // of the held lines
+  Span queries, keys;
+  Band band;
+  bool owned; // false for packed tokens outside every sequence, which see nothing
+
+  DEVICE int held_length() const { return kHoldsKeys ? keys.length : queries.length; }
+  DEVICE int streamed_length() const { return kHoldsKeys ? queries.length : keys.length; }
+
+  DEVICE Work(const Attention &p, u32 any_head, int rank) : band(p.band), owned(true) {
+    const u32 heads = kHoldsKeys ? p.kv_heads : p.heads;
+    // Under a causal mask the last queries and the first keys have the most to do.
+    int tile = kHoldsKeys ? rank : p.order.tiles - 1 - rank;
+    if constexpr (kVarlen) {
+      const Segments q{p.q_offsets, p.sequences, band.q_len};
+      const Segments k{p.k_offsets, p.sequences, band.kv_len};
+      const Segments &held = kHoldsKeys ? k : q;
+      const int segment = held.segment_of_slot(tile, kHeld);
+      tile -= held.first_slot(segment, kHeld);
+      owned = held.is_sequence(segment);
+      sequence = clamp(segment - 1, 0, p.sequences - 1);
+      head = any_head;
+      queries = {0, q.start(segment), owned || !kHoldsKeys ? q.length(segment) : 0};
+      keys = {0, k.start(segment), owned || kHoldsKeys ? k.length(segment) : 0};
+      band.q_len = queries.length;
+      band.kv_len = keys.length;
+      if (p.bottom_right)
+        band.offset = keys.length - queries.length;
+    } else {
+      sequence = any_head / heads;
+      head = any_head % heads;
+      queries = {sequence, 0, band.q_len};
+      keys = {sequence, 0, band.kv_len};
+    }
+    first = tile * kHeld;
+  }
+};
+
+// Calls `body` with this workgroup's work: one tile, or on the paired schedule up to two.
+template <Side kHeldSide, class Body> DEVICE void for_each_work(const Attention &p, Body body) {
+  // Consecutive workgroups go to different chiplets, so pairs too take turns by head.
+  TileOrder order = p.order;
+  order.tiles = kPaired ? ceil_div(order.tiles, 2) : order.tiles;
+  if (workgroup_index() >= u32(order.count()))
+    return;
+  const RankedTile tile = order.longest_first(workgroup_index());
+  _Pragma("nounroll") for (int turn = 0; turn <= kPaired; turn++) {
+    const int rank = kPaired ? p.order.paired(tile.rank, turn).rank : tile.rank;
+    const Work<kHeldSide> work(p, tile.head, greater(rank, 0));
+    if (rank >= 0 && work.first < work.held_length()) [[clang::always_inline]]
+      body(work);
+  }
+}
+
+} // namespace attnkit

@@ -1,0 +1,115 @@
+// Global memory through buffer instructions, whose range check stands in for branches at an edge.
+#pragma once
+#include "hip/mfma.h"
+
+namespace attnkit {
+
+using LdsPointer = __attribute__((address_space(3))) u8 *;
+
+template <class T> DEVICE __attribute__((address_space(3))) T &lds_at(LdsPointer address) {
+  return *reinterpret_cast<__attribute__((address_space(3))) T *>(address);
+}
+
+// gfx950 only. In each 16 lanes, entry e of lane i is entry i % 4 at lane 4 * e + i / 4's address.
+// Without `__restrict` the compiler would first wait for every load that is on its way to LDS.
+DEVICE Vector<short, 4> read_transposed(LdsPointer __restrict address) {
+#ifdef __gfx950__
+  return __builtin_amdgcn_ds_read_tr16_b64_v4i16(
+      reinterpret_cast<__attribute__((address_space(3))) Vector<short, 4> *>(address));
+#else
+  __builtin_trap();
+#endif
+}
+
+template <int kBytes> using Words = Vector<u32, kBytes / 4>;
+
+// Past `bytes`, loads give zero and stores do nothing. Both arguments are the same in all lanes.
+class Buffer {
+public:
+  static constexpr u32 kOutside = 1u << 31;
+
+  DEVICE Buffer(const void *base, u32 bytes)
+      : resource_(__builtin_amdgcn_make_buffer_rsrc(const_cast<void *>(base), 0, bytes, kRaw)) {}
+
+  template <class T> DEVICE T load(u32 offset) const {
+    if constexpr (sizeof(T) == 16)
+      return bits_as<T>(__builtin_amdgcn_raw_buffer_load_b128(resource_, offset, 0, 0));
+    else if constexpr (sizeof(T) == 8)
+      return bits_as<T>(__builtin_amdgcn_raw_buffer_load_b64(resource_, offset, 0, 0));
+    else if constexpr (sizeof(T) == 4)
+      return bits_as<T>(__builtin_amdgcn_raw_buffer_load_b32(resource_, offset, 0, 0));
+    else
+      return bits_as<T>(__builtin_amdgcn_raw_buffer_load_b16(resource_, offset, 0, 0));
+  }
+
+  // Lane n's bytes go to `to` + n * kBytes, past the registers. Sizes: 4, and 16 on gfx950.
+  template <int kBytes, int kImmediate> DEVICE void copy(LdsPointer to, u32 offset) const {
+#ifndef __gfx90a__
+    // The instruction adds its immediate to both addresses.
+    if constexpr (kBytes == 4)
+      __builtin_amdgcn_raw_ptr_buffer_load_lds(resource_, to - kImmediate, 4, offset, 0, kImmediate,
+                                               0);
+#endif
+#ifdef __gfx950__
+    if constexpr (kBytes == 16)
+      __builtin_amdgcn_raw_ptr_buffer_load_lds(resource_, to - kImmediate, 16, offset, 0,
+                                               kImmediate, 0);
+#endif
+  }
+
+  DEVICE void store(u32 offset, Words<8> x) const {
+    __builtin_amdgcn_raw_buffer_store_b64(x, resource_, offset, 0, 0);
+  }
+  DEVICE void store(u32 offset, float x) const {
+    __builtin_amdgcn_raw_buffer_store_b32(bits_as<u32>(x), resource_, offset, 0, 0);
+  }
+  DEVICE void add(u32 offset, float x) const {
+    __builtin_amdgcn_raw_ptr_buffer_atomic_fadd_f32(x, resource_, offset, 0, 0);
+  }
+
+private:
+  static constexpr int kRaw = 0x20000; // 32-bit data, no swizzle
+  __amdgpu_buffer_rsrc_t resource_;
+};
+
+DEVICE void atomic_add(float *address, float x) {
+  __builtin_amdgcn_global_atomic_fadd_f32((__attribute__((address_space(1))) float *)address, x);
+}
+
+// Up to 256 evenly spaced rows of kChannels elements. All that lies beyond them reads as zero.
+// The stride is at least a row, and at most 4 MiB so that offsets stay below `kOutside`.
+template <class T, int kChannels> struct RowWindow {
+  Buffer buffer;
+  u32 stride; // in bytes
+
+  // Of byte kFirst + `byte` in a row, less kFirst. `byte` is below kSpan.
+  template <int kFirst, int kSpan> DEVICE u32 offset(u32 row, u32 byte) const {
+    constexpr int kLeft = kChannels * int(sizeof(T)) - kFirst;
+    return kSpan <= kLeft || int(byte) < kLeft ? row * stride + byte : Buffer::kOutside;
+  }
+
+  template <int kBytes, int kFirst, int kSpan> DEVICE Words<kBytes> load(u32 row, u32 byte) const {
+    return buffer.load<Words<kBytes>>(offset<kFirst, kSpan>(row, byte) + kFirst);
+  }
+
+  template <int kBytes, int kFirst, int kSpan>
+  DEVICE void copy(LdsPointer to, u32 row, u32 byte) const {
+    buffer.copy<kBytes, kFirst>(to, offset<kFirst, kSpan>(row, byte));
+  }
+};
+
+// A (length, kChannels) matrix in global memory.
+template <class T, int kChannels> struct Rows {
+  const T *data;
+  u32 stride; // in bytes
+  int length;
+
+  DEVICE RowWindow<T, kChannels> window(u32 first, int rows) const {
+    const u8 *base = reinterpret_cast<const u8 *>(data) + u64(first) * stride;
+    // Not `clamp`: it becomes a vector instruction, and a buffer must be in scalar registers.
+    const u32 count = lesser(length, int(first) + rows) - lesser(length, int(first));
+    return {Buffer(base, count * stride), stride};
+  }
+};
+
+} // namespace attnkit

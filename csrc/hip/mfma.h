@@ -1,0 +1,142 @@
+// Element types, and the 16x16 matrix instructions that all kernels are built from.
+//
+// A lane is (lane_line, lane_group). Of an operand it holds one line, and of that line's depth the
+// share of its group. Of the product a * b it holds b's line and a's lines 4 * lane_group + 0..3.
+#pragma once
+#include "hip/wave.h"
+
+namespace attnkit {
+
+using f16 = _Float16;
+using bf16 = __bf16;
+// In the chip's own encoding: fnuz on gfx942, OCP on gfx950.
+enum class e4m3 : u8 {};
+enum class e5m2 : u8 {};
+
+using Quad = Vector<float, 4>;
+using Fragment = Vector<u32, 4>; // 16 bytes of one line
+
+constexpr int kLines = 16;
+template <class T> constexpr int kDepth = 4 * sizeof(Fragment) / sizeof(T);
+
+DEVICE u32 lane_line() { return lane_index() % kLines; }
+DEVICE u32 lane_group() { return lane_index() / kLines; }
+
+DEVICE Quad fast_exp2(Quad x) {
+  return {fast_exp2(x[0]), fast_exp2(x[1]), fast_exp2(x[2]), fast_exp2(x[3])};
+}
+
+// Over the four lanes that share a line.
+DEVICE float line_max(float x) {
+  x = fast_max(x, exchange(x, 16));
+  return fast_max(x, exchange(x, 32));
+}
+DEVICE float line_sum(float x) {
+  x += exchange(x, 16);
+  return x + exchange(x, 32);
+}
+
+// Byte n of the result is the byte of (low, high) that byte n of `selector` names.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  return __builtin_amdgcn_perm(high, low, selector);
+}
+constexpr u32 kLowHalves = 0x05040100, kHighHalves = 0x07060302;
+
+template <class A, class B> DEVICE Quad half_mfma(Vector<u32, 2> a, Vector<u32, 2> b, Quad c) {
+  if constexpr (kSame<A, f16>) {
+    using Half = Vector<f16, 4>;
+    return __builtin_amdgcn_mfma_f32_16x16x16f16(bits_as<Half>(a), bits_as<Half>(b), c, 0, 0, 0);
+  } else if constexpr (kSame<A, bf16>) {
+    using Half = Vector<short, 4>;
+    return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bits_as<Half>(a), bits_as<Half>(b), c, 0, 0,
+                                                     0);
+  } else {
+#ifdef __gfx90a__
+    static_assert(sizeof(A) > 1, "gfx90a has no FP8 matrix instruction");
+#else
+    const i64 x = bits_as<i64>(a), y = bits_as<i64>(b);
+    if constexpr (kSame<A, e4m3>)
+      return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(x, y, c, 0, 0, 0);
+    else if constexpr (kSame<B, e4m3>)
+      return __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8(x, y, c, 0, 0, 0);
+    else
+      return __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8(x, y, c, 0, 0, 0);
+#endif
+  }
+}
+
+// c + a * b, over kDepth<A> elements.
+template <class A, class B = A> DEVICE Quad mfma(Fragment a, Fragment b, Quad c) {
+#ifdef __gfx950__
+  using Whole = Vector<__type_pack_element<kSame<A, f16>, bf16, f16>, 8>;
+  const Whole x = bits_as<Whole>(a), y = bits_as<Whole>(b);
+  if constexpr (kSame<A, f16>)
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(x, y, c, 0, 0, 0);
+  else if constexpr (kSame<A, bf16>)
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(x, y, c, 0, 0, 0);
+  else
+#endif
+    return half_mfma<A, B>(a.hi, b.hi, half_mfma<A, B>(a.lo, b.lo, c));
+}
+
+// Four results as they are stored: rounded to nearest even.
+template <class T> DEVICE Vector<u32, 2> narrow(Quad x) {
+  return bits_as<Vector<u32, 2>>(__builtin_convertvector(x, Vector<T, 4>));
+}
+
+// Softmax weights keep the operands' type, but FP8 ones always get the longer mantissa.
+template <class T> using Weight = __type_pack_element<sizeof(T) == 1, T, e4m3>;
+
+// Consecutive products as an operand, of depth kDepth<T>, for the next multiplication.
+template <class T> DEVICE Fragment to_fragment(const Quad *quads) {
+  Fragment result;
+  if constexpr (sizeof(T) == 1) {
+#ifndef __gfx90a__
+    UNROLL for (int i = 0; i < 4; i++) {
+      const Quad x = quads[i];
+      const u32 low = __builtin_amdgcn_cvt_pk_fp8_f32(x[0], x[1], bits_as<u32>(x[0]), false);
+      result[i] = __builtin_amdgcn_cvt_pk_fp8_f32(x[2], x[3], low, true);
+    }
+#endif
+  } else if constexpr (kSame<T, bf16> && !kCdna4) {
+    // These chips have no conversion. Ties go away from zero, at under a third of the cost.
+    UNROLL for (int i = 0; i < 2; i++) {
+      const Vector<u32, 4> x = bits_as<Vector<u32, 4>>(quads[i]) + 0x8000u;
+      result[2 * i] = pick_bytes(x[0], x[1], kHighHalves);
+      result[2 * i + 1] = pick_bytes(x[2], x[3], kHighHalves);
+    }
+  } else {
+    result.lo = narrow<T>(quads[0]);
+    result.hi = narrow<T>(quads[1]);
+  }
+  return result;
+}
+
+// A matrix in a wave's registers, in blocks of 16 lines.
+template <class Part, int kBlocks, int kParts> struct Registers {
+  Part parts[kBlocks][kParts] = {};
+
+  DEVICE Part *operator[](int block) { return parts[block]; }
+  DEVICE const Part *operator[](int block) const { return parts[block]; }
+};
+
+// Lines of kWidth elements, ready to multiply.
+template <class T, int kBlocks, int kWidth>
+using Operand = Registers<Fragment, kBlocks, kWidth / kDepth<T>>;
+
+// Lines of kWidth sums. Entry r of part n is number 16 * n + 4 * lane_group + r of the line.
+template <int kBlocks, int kWidth> using Product = Registers<Quad, kBlocks, kWidth / kLines>;
+
+template <class T, int kBlocks, int kParts>
+DEVICE Operand<T, kBlocks, kParts * kLines> to_operand(const Registers<Quad, kBlocks, kParts> &x) {
+  constexpr int kQuads = kDepth<T> / kLines;
+  Operand<T, kBlocks, kParts * kLines> result;
+  UNROLL for (int step = 0; step < kParts / kQuads; step++) {
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      result[block][step] = to_fragment<T>(&x[block][step * kQuads]);
+    }
+  }
+  return result;
+}
+
+} // namespace attnkit

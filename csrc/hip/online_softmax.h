@@ -1,0 +1,78 @@
+// The running softmax and output of the query rows that one wave holds.
+#pragma once
+#include "common/softmax.h"
+#include "hip/mfma.h"
+
+namespace attnkit {
+
+// T is the type of the values. A score times `unit` is a logarithm to base 2.
+template <class T, int kBlocks, int kValueDim> class OnlineSoftmax {
+  // Weights may pass 1 by 2^kSlack before anything is rescaled. FP8 spends its range the other
+  // way: its weights are 2^kLift too large, so that small ones do not vanish.
+  static constexpr float kSlack = sizeof(T) == 1 ? 0 : 8, kLift = sizeof(T) == 1 ? 7 : 0;
+
+public:
+  Product<kBlocks, kValueDim> output;
+
+  // The largest of this lane's scores in each row, in base 2.
+  using Peaks = Vector<float, kBlocks>;
+  template <int kParts>
+  DEVICE static Peaks peaks(const Registers<Quad, kBlocks, kParts> &scores, float unit) {
+    Peaks result;
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      float peak = scores[block][0][0];
+      UNROLL for (int i = 1; i < 4 * kParts; i++) {
+        peak = fast_max(peak, scores[block][i / 4][i % 4]);
+      }
+      result[block] = peak * unit;
+    }
+    return result;
+  }
+
+  // Whether every score of the wave lies more than -`margin` below its row's maximum.
+  DEVICE bool all_below(Peaks peaks, float margin) const {
+    bool below = true;
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      below &= peaks[block] < rows_[block].max + margin;
+    }
+    return !ballot(!below);
+  }
+
+  // Turns a tile's scores into weights. Lanes exchange maxima only if one has outgrown the slack.
+  template <int kParts>
+  DEVICE void weigh(Registers<Quad, kBlocks, kParts> &scores, Peaks peaks, float unit) {
+    bool grown = false;
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      grown |= peaks[block] > rows_[block].max + kSlack;
+    }
+    if (__builtin_expect(ballot(grown) != 0, false)) {
+      UNROLL for (int block = 0; block < kBlocks; block++) {
+        const float factor = rows_[block].raise(line_max(peaks[block]));
+        UNROLL for (Quad &sum : output.parts[block]) { sum *= factor; }
+      }
+    }
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      const float shift = kLift - rows_[block].base();
+      Vector<float, 2> sum = -0.0f;
+      UNROLL for (Quad &x : scores.parts[block]) {
+        x = fast_exp2(x * unit + shift);
+        sum += x.lo + x.hi;
+      }
+      rows_[block].sum += (sum[0] + sum[1]) * kDrop;
+    }
+  }
+
+  // The factor for a block of `output`, and its LSE. `sink` is a natural logarithm.
+  DEVICE RowResult finish(int block, float sink = -infinity()) {
+    rows_[block].sum = line_sum(rows_[block].sum);
+    const RowResult result = rows_[block].finish(sink);
+    return {result.factor * kDrop, result.lse};
+  }
+
+private:
+  static constexpr float kDrop = 1.0f / (1 << int(kLift));
+
+  SoftmaxRow rows_[kBlocks]; // each sum covers this lane's keys only
+};
+
+} // namespace attnkit

@@ -1,0 +1,81 @@
+// Lanes, waits, barriers and instruction order on a 64-lane CDNA wave.
+#pragma once
+#include "common/platform.h"
+
+// `waves` for each SIMD sets the register budget: 512 for one, 256 for two, 168 for three.
+#define KERNEL(threads, waves)                                                                     \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads),                 \
+                            amdgpu_waves_per_eu(waves))) void
+#define SHARED __attribute__((shared))
+#define UNROLL _Pragma("unroll")
+
+namespace attnkit {
+
+constexpr int kWaveSize = 64;
+
+#ifdef __gfx950__
+constexpr bool kCdna4 = true;
+#else
+constexpr bool kCdna4 = false;
+#endif
+constexpr int kChipLdsBytes = (kCdna4 ? 160 : 64) * 1024;
+
+template <class A, class B> constexpr bool kSame = __is_same(A, B);
+template <class To, class From> DEVICE To bits_as(From x) { return __builtin_bit_cast(To, x); }
+template <class T, int kSize> using Vector = T __attribute__((ext_vector_type(kSize)));
+
+DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 lane_index() { return thread_index() % kWaveSize; }
+DEVICE u32 wave_index() { return __builtin_amdgcn_readfirstlane(thread_index() / kWaveSize); }
+
+// The x axis holds fewer than 2^32 threads, so large grids fold into y: see `folded_grid`.
+DEVICE u32 workgroup_index() {
+  return __builtin_amdgcn_workgroup_id_x() + (__builtin_amdgcn_workgroup_id_y() << 22);
+}
+
+DEVICE u64 ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+
+// The value in the lane whose index differs from ours by `flip`.
+DEVICE float exchange(float x, u32 flip) {
+  return bits_as<float>(__builtin_amdgcn_ds_bpermute((lane_index() ^ flip) * 4, bits_as<int>(x)));
+}
+
+// The same value, but what is computed from it stays here instead of in a register across a loop.
+template <class T> DEVICE T pinned(T x) {
+  asm volatile("" : "+v"(x));
+  return x;
+}
+
+// The compiler moves no instruction across this point.
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// Waits until at most this many global and LDS operations are in flight. Each kind ends in order.
+template <int kGlobal, int kLds> DEVICE void wait_for() {
+  constexpr int global = lesser(kGlobal, 63), lds = lesser(kLds, 15), exports = 7;
+  __builtin_amdgcn_s_waitcnt((global & 15) | exports << 4 | lds << 8 | (global >> 4) << 14);
+}
+template <int kYounger> DEVICE void wait_for_global() { wait_for<kYounger, 15>(); }
+
+// Orders LDS accesses among the workgroup's waves. Global loads stay in flight across it.
+DEVICE void barrier() {
+  keep_order();
+  asm volatile("" ::: "memory");
+  wait_for<63, 0>();
+  __builtin_amdgcn_s_barrier();
+  asm volatile("" ::: "memory");
+  keep_order();
+}
+
+template <int kValue> struct Constant {
+  DEVICE constexpr operator int() const { return kValue; }
+};
+
+// A loop whose index can be a template argument or an instruction's immediate.
+template <int kCount, class Body> DEVICE void repeat(Body body) {
+  if constexpr (kCount > 0) {
+    repeat<kCount - 1>(body);
+    [[clang::always_inline]] body(Constant<kCount - 1>{});
+  }
+}
+
+} // namespace attnkit
