@@ -21,6 +21,7 @@ setup(
     package_dir={"attnkit": "attnkit"} | {f"attnkit.{folder}": folder for folder in MAPPED},
     package_data={
         "attnkit": ["py.typed"],
+        "attnkit.bench": ["*.yaml"],
         "attnkit.csrc": ["**/*.h", "**/*.cuh", "**/*.cu", "**/*.hip"],
         "attnkit.policies": ["*.yaml", "*.json"],
     },

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -119,11 +120,16 @@ class _Runner:
         return float(start.elapsed_time(stop)) * 1e-3 / runs
 
 
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def _capture(step: Step, calls: int) -> torch.cuda.CUDAGraph:
     # `torch.cuda.graph` would empty the allocator's cache each time, which costs more than a race.
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
         # Libraries set up a workspace on their first call on a stream.
         step()
         torch.cuda.synchronize()

@@ -1,0 +1,190 @@
+"""The benchmark's rows and their targets, as data."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from attnkit.bench.contestants import DEFAULT_POLICY, OWN_KERNELS
+from attnkit.bench.decode import Decode, MlaDecode
+from attnkit.bench.dense import CallOverhead, Dense
+from attnkit.bench.models import Llama
+from attnkit.bench.preprocess import MlaPreprocess
+from attnkit.bench.probes import FirstCall, Memory
+from attnkit.bench.workload import Workload
+from attnkit.errors import InputError
+
+
+@dataclass(frozen=True)
+class Row:
+    """A workload and what is asked of attnkit on it."""
+
+    workload: Workload
+    peers: tuple[str, ...]
+    """The target is a ratio to the fastest of these. With none, it is a limit on the figure."""
+    target: float
+    also: tuple[str, ...] = ()
+    """Peers that race only for comparison."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Rows that are selected and reported together."""
+
+    title: str
+    rows: tuple[Row, ...]
+    mean_target: float | None = None
+    subject: str = OWN_KERNELS
+    """The contestant that the targets speak of."""
+    each_backend: bool = True
+    """Whether our backends also race one by one, unless the contestants are chosen."""
+    on_cpu: bool = False
+
+
+def _forward_and_training(
+    call: Dense, peer: str, forward: float, training: float, also: tuple[str, ...] = ()
+) -> Iterator[Row]:
+    yield Row(call, (peer,), forward, also)
+    yield Row(replace(call, train=True), (peer,), training, also)
+
+
+_DENSE_GRID = (
+    Dense(4, 4096, 32, 32, 64),
+    Dense(4, 4096, 32, 32, 64, causal=True),
+    Dense(32, 512, 16, 16, 128, causal=True),
+    Dense(8, 2048, 32, 8, 128, causal=True),
+    Dense(2, 8192, 16, 16, 128),
+    Dense(2, 8192, 32, 8, 128, causal=True),
+    Dense(1, 32768, 16, 16, 128, causal=True),
+    Dense(2, 8192, 16, 16, 192, 128, causal=True),
+    Dense(2, 8192, 8, 8, 256),
+    Dense(2, 8192, 8, 8, 256, causal=True),
+)
+_DECODE_GRID = (Decode(1, 131072), Decode(8, 8192), Decode(64, 4096), Decode(256, 1024))
+_SMALL = Dense(1, 512, 8, 8, 128, causal=True)
+_ON_CPU = Dense(1, 2048, 8, 8, 64, dtype="float32")
+# Low enough to change random scores, so that the check notices a kernel that ignores it.
+_SOFTCAP = 5.0
+
+
+def _dense_row(call: Dense) -> Row:
+    return Row(call, ("cudnn",) if call.train else ("fa3", "cudnn"), 0.9, ("fa2",))
+
+
+GROUPS = {
+    "forward": Group("Dense forward", tuple(map(_dense_row, _DENSE_GRID)), mean_target=1.0),
+    "training": Group(
+        "Dense training step",
+        tuple(_dense_row(replace(call, train=True)) for call in _DENSE_GRID),
+        mean_target=1.05,
+    ),
+    "masks": Group(
+        "Mask tensors",
+        (
+            *_forward_and_training(Dense(mask="documents"), "flex", 1.5, 1.3, ("cudnn",)),
+            *_forward_and_training(Dense(mask="causal"), "own-causal", 0.9, 0.9),
+            *_forward_and_training(Dense(mask="padding"), "own-varlen", 0.9, 0.9),
+        ),
+    ),
+    "features": Group(
+        "Window, softcap, ALiBi and head dim 512",
+        (
+            *_forward_and_training(Dense(causal=True, window=1024, softcap=_SOFTCAP), "flex", 2, 2),
+            *_forward_and_training(Dense(causal=True, alibi=True), "flex", 1.5, 1.2),
+            *_forward_and_training(Dense(2, 4096, 8, 8, 512, causal=True), "efficient", 2.5, 3),
+        ),
+    ),
+    "fp8": Group(
+        "FP8 forward",
+        (Row(Dense(heads=16, kv_heads=16, dtype="float8_e4m3fn"), ("fa3",), 1, ("own-bf16",)),),
+    ),
+    "decode": Group(
+        "Paged decode",
+        (
+            *(Row(call, ("cudnn",), 0.95, ("fa3",)) for call in _DECODE_GRID),
+            *(Row(replace(call, fp8=True), ("own-bf16",), 1.6) for call in _DECODE_GRID),
+            Row(Decode(128, 512, longest=65536), ("own-even",), 0.85),
+        ),
+    ),
+    "mla": Group(
+        "MLA",
+        (
+            Row(MlaDecode(16), ("cudnn",), 0.85, ("matmuls",)),
+            Row(MlaDecode(128, tokens=2, compute_bound=True), ("cublas",), 0.75, ("matmuls",)),
+            Row(MlaPreprocess(), ("torch",), 2),
+        ),
+    ),
+    "overhead": Group(
+        "Time per eager call",
+        (Row(CallOverhead(1, 16, 4, 4, 64, causal=True), ("torch",), 1, ("fa3",)),),
+    ),
+    "first-call": Group(
+        "First call of a new variant",
+        (Row(FirstCall(_SMALL), (), 5), Row(FirstCall(_SMALL, cached=True), (), 0.3)),
+        each_backend=False,
+    ),
+    "memory": Group(
+        "Memory beyond inputs and outputs",
+        (
+            Row(Memory(Dense(1, 12800, 8, 2, causal=True, train=True), "growth"), (), 11),
+            # A bit for each entry, and a tenth more for the tiles' own records.
+            Row(Memory(Dense(mask="documents"), "mask"), (), 1.1),
+        ),
+    ),
+    "cpu": Group(
+        "CPU",
+        (
+            Row(_ON_CPU, ("torch",), 0.95),
+            Row(replace(_ON_CPU, causal=True), ("torch",), 0.95),
+            Row(
+                Memory(replace(_ON_CPU, length=16384, causal=True, window=1024, softcap=_SOFTCAP)),
+                (),
+                500,
+            ),
+        ),
+        subject=DEFAULT_POLICY,
+        each_backend=False,
+        on_cpu=True,
+    ),
+    "transformers": Group(
+        "A four-layer Llama under transformers",
+        (
+            Row(Llama((8192, 5000)), ("torch",), 1.25),
+            Row(Llama((8192, 8192)), ("torch",), 1),
+            Row(Llama((512,), new_tokens=32), ("torch",), 1),
+        ),
+        each_backend=False,
+    ),
+}
+
+_SIZE = r"([1-9]\d*)"
+_SHAPE = re.compile(rf"{_SIZE}x{_SIZE}x{_SIZE}(?:/{_SIZE})?x{_SIZE}(?:/{_SIZE})?")
+_SHAPE_WORDS: dict[str, dict[str, Any]] = {
+    "causal": {"causal": True},
+    "train": {"train": True},
+    "float16": {"dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float32": {"dtype": "float32"},
+}
+
+
+def group_of_shapes(texts: tuple[str, ...]) -> Group:
+    """Dense rows from texts such as `2x5003x32/8x128,causal,train,float16`."""
+    return Group("Chosen shapes", tuple(_dense_row(_parse_shape(text)) for text in texts))
+
+
+def _parse_shape(text: str) -> Dense:
+    sizes, *words = (part.strip() for part in text.split(","))
+    match = _SHAPE.fullmatch(sizes)
+    if match is None or not set(words) <= set(_SHAPE_WORDS):
+        raise InputError(
+            f"shape is {text!r}; it must be BxLxH[/Hk]xD[/Dv], then any of "
+            f"{', '.join(_SHAPE_WORDS)} after commas"
+        )
+    batch, length, heads, kv_heads, head_dim, value_dim = map(int, match.groups("0"))
+    call = Dense(batch, length, heads, kv_heads or heads, head_dim, value_dim or None)
+    if heads % call.kv_heads:
+        raise InputError(f"shape is {text!r}; its KV heads must divide its {heads} heads")
+    for word in words:
+        call = replace(call, **_SHAPE_WORDS[word])
+    return call
