@@ -28,6 +28,16 @@ def row_line(row: RowResult) -> str:
     return f"{row.name} {row.label} [{row.unit}]: {', '.join(cells)}"
 
 
+def absences(results: Results) -> list[str]:
+    """Why contestants have no figure: one line for each reason, with its rows."""
+    rows: dict[str, list[str]] = {}
+    for row in results.rows:
+        for name, outcome in row.outcomes.items():
+            if outcome.status != "ok":
+                rows.setdefault(f"{name} {outcome.status}: {outcome.note}", []).append(row.name)
+    return [f"{reason} ({', '.join(names)})" for reason, names in rows.items()]
+
+
 def markdown(results: Results) -> str:
     blocks = [f"Measured with {machine_line(results)}."]
     for table in tables(results):

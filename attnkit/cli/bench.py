@@ -2,20 +2,18 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.markup import escape
-from rich.table import Column, Table
 
 from attnkit.bench import report, supervisor
-from attnkit.bench.request import Finished, Message, Request, Running, Started
+from attnkit.bench.request import Finished, Message, Request, Started
 from attnkit.bench.results import Results
+from attnkit.cli.output import AsJson, print_json, print_line, print_table, progress
 from attnkit.errors import InputError
 
 
@@ -56,7 +54,7 @@ def bench(
     timeout: Annotated[
         float, typer.Option(min=1, help="Seconds after which a silent contestant is stopped.")
     ] = 600,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Race attnkit against the peers that are installed. Exits 1 if a result is wrong or fails."""
     if jobs > 1 and not warm:
@@ -71,15 +69,18 @@ def bench(
         warm=warm,
         rounds=rounds,
     )
-    errors = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    with _following(errors, warm, out) as observe:
+    with progress() as show:
+        observe = partial(_follow, show, None if warm else out)
         results = supervisor.run(request, observe, jobs=jobs, timeout=timeout)
     if as_json:
-        typer.echo(json.dumps(results.as_json(), indent=2))
+        print_json(results.as_json())
     elif not warm:
         _print_tables(results)
+    if not as_json:
+        for line in report.absences(results):
+            print_line(line)
     if out is not None and not warm:
-        _save_plot(results, out, errors)
+        _save_plot(results, out)
     if results.faults:
         raise typer.Exit(1)
 
@@ -97,47 +98,30 @@ def _make_folder(folder: Path) -> None:
         raise InputError(f"--out is {str(folder)!r}; it must be a folder that can be written")
 
 
-@contextmanager
-def _following(console: Console, warm: bool, out: Path | None) -> Iterator[supervisor.Observer]:
-    total = 0
-    with console.status("starting") as status:
-
-        def observe(message: Message, results: Results) -> None:
-            nonlocal total
-            if isinstance(message, Started):
-                total = len(message.rows)
-            elif isinstance(message, Running):
-                doing = f"{message.row} {message.contestant}"
-                status.update(escape(f"{len(results.rows)}/{total} done; {doing}"))
-            elif isinstance(message, Finished):
-                console.print(report.row_line(message.row))
-                for name, outcome in message.row.outcomes.items():
-                    if outcome.status != "ok":
-                        console.print(f"  {name} {outcome.status}: {outcome.note}")
-                if out is not None and not warm:
-                    _save(out / "bench.json", json.dumps(results.as_json(), indent=2).encode())
-                    _save(out / "bench.md", report.markdown(results).encode())
-
-        yield observe
+def _follow(
+    show: Callable[[str], None], out: Path | None, message: Message, results: Results
+) -> None:
+    if isinstance(message, Started):
+        show(f"{len(message.rows)} rows to run")
+    elif isinstance(message, Finished):
+        show(report.row_line(message.row))
+        if out is not None:
+            _save(out / "bench.json", json.dumps(results.as_json(), indent=2).encode())
+            _save(out / "bench.md", report.markdown(results).encode())
 
 
 def _print_tables(results: Results) -> None:
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        typer.echo(report.markdown(results), nl=False)
-        return
-    console.print(report.machine_line(results))
+    print_line(report.machine_line(results))
     for table in report.tables(results):
-        figures = (Column(heading, justify="right") for heading in table.header[1:])
-        shown = Table(table.header[0], *figures, title=table.title)
-        for line in table.lines:
-            shown.add_row(*line)
-        console.print(shown, *table.footnotes, sep="\n")
+        print_line(f"\n{table.title}", bold=True)
+        print_table(table.header, table.lines)
+        for note in table.footnotes:
+            print_line(note)
 
 
-def _save_plot(results: Results, folder: Path, errors: Console) -> None:
+def _save_plot(results: Results, folder: Path) -> None:
     if find_spec("matplotlib") is None:
-        errors.print("No plot: it needs matplotlib, which the extra `plot` installs.")
+        typer.echo("No plot: it needs matplotlib, which the extra `plot` installs.", err=True)
         return
     from attnkit.bench.plot import draw
 
@@ -145,6 +129,6 @@ def _save_plot(results: Results, folder: Path, errors: Console) -> None:
 
 
 def _save(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    unfinished = path.with_suffix(".partial")
+    unfinished.write_bytes(content)
+    unfinished.replace(path)
