@@ -5,7 +5,9 @@ from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.capability import Capability, Exclusion
 from attnkit.dispatch.decision import Decision
 from attnkit.dispatch.device import Device
+from attnkit.dispatch.mla_weights import MlaWeights, QuantizedLinear
 from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.serving_calls import AppendCall, MlaDecodeCall, MlaPreprocessCall, PagedCall
 from attnkit.dispatch.steering import (
     BackendInfo,
     list_backends,
@@ -18,11 +20,13 @@ from attnkit.dispatch.steering import (
 from attnkit.ops.dense import attention, varlen_attention
 from attnkit.ops.explain import explain
 from attnkit.ops.merge import merge_attention
+from attnkit.ops.serving import append_kv, mla_decode, mla_preprocess, paged_attention
 from attnkit.ops.slopes import alibi_slopes
 from attnkit.ops.weights import attention_weights
 from attnkit.policy.rules import Policy
 
 __all__ = [
+    "AppendCall",
     "Backend",
     "BackendInfo",
     "BackwardCall",
@@ -33,15 +37,24 @@ __all__ = [
     "ForwardCall",
     "Gradients",
     "Knob",
+    "MlaDecodeCall",
+    "MlaPreprocessCall",
+    "MlaWeights",
+    "PagedCall",
     "Policy",
     "Problem",
+    "QuantizedLinear",
     "alibi_slopes",
+    "append_kv",
     "attention",
     "attention_weights",
     "explain",
     "list_backends",
     "load_policy",
     "merge_attention",
+    "mla_decode",
+    "mla_preprocess",
+    "paged_attention",
     "register_backend",
     "reload_policy",
     "unregister_backend",

@@ -17,6 +17,7 @@ from attnkit.ops.request import (
     packed_call,
     waived,
 )
+from attnkit.ops.serving import PROBLEMS
 
 
 def _dense_problem(op: str, /, *args: Any, **options: Any) -> Problem:
@@ -34,6 +35,7 @@ def _dense_problem(op: str, /, *args: Any, **options: Any) -> Problem:
 _PROBLEMS: dict[str, Callable[..., Problem]] = {
     "forward": partial(_dense_problem, "forward"),
     "backward": partial(_dense_problem, "backward"),
+    **PROBLEMS,
 }
 
 

@@ -1,6 +1,6 @@
 """Every op and feature in plain PyTorch, on any device. It is the last resort."""
 
-from attnkit.backends.reference import dense
+from attnkit.backends.reference import dense, serving
 from attnkit.dispatch.backend import Backend, Kernel, Knobs
 from attnkit.dispatch.capability import Capability
 from attnkit.dispatch.problem import Problem
@@ -19,6 +19,7 @@ _OPS: dict[str, tuple[Capability, Kernel]] = {
         dense.forward,
     ),
     "backward": (Capability(dtypes=_FLOATS, features=_TRAINABLE), dense.backward),
+    **serving.OPS,
 }
 
 

@@ -1,0 +1,171 @@
+"""`mla_preprocess`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.dispatch.mla_weights import MlaWeights, QuantizedLinear, matrix_of
+from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.serving_calls import MlaPreprocessCall
+from attnkit.errors import InputError
+from attnkit.ops import checks
+from attnkit.ops.checks import FLOATS, Scale, bad
+from attnkit.ops.passes import reads_values
+from attnkit.ops.serving import contents, forms
+from attnkit.ops.serving.request import ServingRequest, present
+from attnkit.ops.serving.weights import check_scalar, check_weights
+
+_LAYOUTS = ("joint", "split", "nz", "nz_int8")
+_NZ_WIDTH = 16
+
+
+@dataclass(kw_only=True, slots=True)
+class MlaPreprocessRequest(ServingRequest):
+    op = "mla_preprocess"
+    writes = ("latent_pages", "rope_pages", "q_latent", "q_rope")
+    call: MlaPreprocessCall
+
+    def problem(self) -> Problem:
+        call, weights = self.call, self.call.weights
+        tokens, heads, latent = call.q_latent.shape
+        dims = (latent + call.q_rope.shape[2], latent)
+        sizes = (1, heads, 1, tokens, tokens, *dims, call.latent_pages.shape[1])
+        matrices = (matrix_of(weights.down), matrix_of(weights.up), weights.uk)
+        return self.describe(call.hidden, call.latent_pages, sizes, call.rope_pages, *matrices)
+
+    def run(self) -> None:
+        call = self.call
+        if reads_values(call.slots):
+            contents.check_slots(call.slots, call.latent_pages)
+        if call.hidden.numel():
+            self.launch(self.problem(), call.hidden)
+
+
+def mla_preprocess(
+    hidden: Tensor,
+    weights: MlaWeights,
+    cos: Tensor,
+    sin: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    rope_cache: Tensor | None = None,
+    *,
+    cache_layout: str = "joint",
+    interleaved: bool = False,
+    latent_scale: Scale = None,
+    q_latent_scale: Scale = None,
+    backend: str | None = None,
+    policy: Any = None,
+    knobs: Mapping[str, Any] | None = None,
+) -> MlaPreprocessRequest:
+    """From `hidden (T,hidden)` to the absorbed queries, writing each token's key to the cache.
+
+    Returns `(T,H,576)` for the `joint` layout, else `(T,H,512), (T,H,64)`. Sizes are taken from the
+    weights. docs/serving.md has the steps and the layouts.
+
+    Args:
+        cos, sin: `(T,32)`, and `interleaved`, as in `append_kv`.
+        slots: `(T,)`, each `page_index * page + offset`. A negative slot is skipped.
+        rope_cache: the keys' rope parts, in every layout but `joint`.
+        cache_layout: `"joint"`, `"split"`, `"nz"` or `"nz_int8"`.
+        latent_scale: for `nz_int8`, whose cache stores `round(latent / latent_scale)`.
+        q_latent_scale: `(H,)` for `nz_int8`, which returns `round(q_latent * q_latent_scale)`.
+    """
+    if cache_layout not in _LAYOUTS:
+        raise bad("cache_layout", cache_layout, "'joint', 'split', 'nz' or 'nz_int8'")
+    if not isinstance(weights, MlaWeights):
+        raise bad("weights", weights, "an MlaWeights")
+    forms.check_shaped("hidden", hidden, None, FLOATS, "(T, hidden)", None, None)
+    hidden = forms.cast_for(hidden, checks.check_tensor("weights.uk", weights.uk))
+    weights = check_weights(weights, hidden)
+    tokens, (heads, _, latent) = hidden.shape[0], weights.uk.shape
+    rope = matrix_of(weights.down).shape[0] - latent - weights.q_gamma.shape[0]
+    cos, sin = forms.check_angles(cos, sin, hidden, rope // 2)
+    latent_pages, rope_pages = _check_caches(cache, rope_cache, cache_layout, hidden, latent, rope)
+    result: Tensor | tuple[Tensor, Tensor]
+    if cache_layout == "joint":
+        result = hidden.new_empty(tokens, heads, latent + rope)
+        q_latent, q_rope = result[..., :latent], result[..., latent:]
+    else:
+        q_latent = latent_pages.new_empty(tokens, heads, latent)
+        q_rope = hidden.new_empty(tokens, heads, rope)
+        result = (q_latent, q_rope)
+    call = MlaPreprocessCall(
+        hidden=hidden,
+        weights=weights,
+        cos=cos,
+        sin=sin,
+        interleaved=checks.check_flag("interleaved", interleaved),
+        slots=forms.check_slots(slots, hidden),
+        latent_pages=latent_pages,
+        rope_pages=rope_pages,
+        q_latent=q_latent,
+        q_rope=q_rope,
+    )
+    for name, value in (("latent_scale", latent_scale), ("q_latent_scale", q_latent_scale)):
+        if (value is None) == (cache_layout == "nz_int8"):
+            raise bad(name, value, "given if, and only if, cache_layout is 'nz_int8'")
+    if cache_layout == "nz_int8":
+        call.latent_scale = check_scalar("latent_scale", latent_scale, hidden.device)
+        call.q_latent_scale = checks.check_scale_factor(
+            "q_latent_scale", q_latent_scale, (heads,), hidden.device
+        ).contiguous()
+    features = present(
+        rotary=True,
+        int8_weights=isinstance(weights.down, QuantizedLinear)
+        or isinstance(weights.up, QuantizedLinear),
+        split_rope=cache_layout != "joint",
+        nz_cache=cache_layout in ("nz", "nz_int8"),
+    )
+    return MlaPreprocessRequest(
+        call=call, features=features, result=result, backend=backend, policy=policy, knobs=knobs
+    )
+
+
+def _check_caches(
+    cache: Tensor, rope_cache: Tensor | None, layout: str, hidden: Tensor, latent: int, rope: int
+) -> tuple[Tensor, Tensor]:
+    """The latent and the rope pages as `(P, page, groups, width)` views."""
+    if (rope_cache is None) != (layout == "joint"):
+        raise bad("rope_cache", rope_cache, "None if, and only if, cache_layout is 'joint'")
+    device, dtype = hidden.device, hidden.dtype
+    if layout == "joint":
+        pages = _check_pool("cache", cache, device, dtype, latent + rope, None)
+        return pages[..., :latent], pages[..., latent:]
+    width = None if layout == "split" else _NZ_WIDTH
+    if layout == "nz_int8":
+        latent_pages = _check_pool("cache", cache, device, torch.int8, latent, 2 * _NZ_WIDTH)
+    else:
+        latent_pages = _check_pool("cache", cache, device, dtype, latent, width)
+    rope_pages = _check_pool("rope_cache", rope_cache, device, dtype, rope, width)
+    if rope_pages.shape[:2] != latent_pages.shape[:2]:
+        count, size = latent_pages.shape[:2]
+        raise bad("rope_cache", rope_cache, f"of {count} pages of {size} slots, like cache")
+    return latent_pages, rope_pages
+
+
+def _check_pool(
+    name: str,
+    pool: object,
+    device: torch.device,
+    dtype: torch.dtype,
+    channels: int,
+    nz_width: int | None,
+) -> Tensor:
+    if nz_width is None:
+        shape = ("(P, page, 1, channels)", None, None, 1, channels)
+        pages = forms.check_shaped(name, pool, device, (dtype,), *shape)
+    elif channels % nz_width:
+        raise InputError(
+            f"the weights give {name} {channels} channels; its layout needs a multiple of {nz_width}"
+        )
+    else:
+        nz_shape = ("(P, groups, page, width)", None, channels // nz_width, None, nz_width)
+        pages = forms.check_shaped(name, pool, device, (dtype,), *nz_shape).transpose(1, 2)
+    forms.check_writable(name, pages)
+    if pages.numel() == 0:
+        raise bad(name, pool, "of at least one slot")
+    return pages

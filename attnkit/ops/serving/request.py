@@ -1,0 +1,51 @@
+"""What the serving ops have in common: from a checked request to its kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from attnkit.dispatch.planner import device_of, plan_for
+from attnkit.dispatch.problem import Problem
+from attnkit.ops.passes import launch
+from attnkit.ops.problems import alignment, cached_problem
+
+
+@dataclass(kw_only=True, slots=True)
+class ServingRequest(ABC):
+    """A checked call whose results are allocated and not yet written."""
+
+    op: ClassVar[str]
+    writes: ClassVar[tuple[str, ...]]
+    """The fields of `call` that the kernel writes."""
+
+    call: Any
+    features: tuple[str, ...]
+    result: Any
+    """What the public call returns."""
+    backend: str | None
+    policy: Any
+    knobs: Mapping[str, Any] | None
+
+    @abstractmethod
+    def problem(self) -> Problem:
+        """The call without its tensors."""
+
+    @abstractmethod
+    def run(self) -> None:
+        """Writes the results."""
+
+    def describe(self, q: Tensor, pages: Tensor, sizes: tuple[int, ...], *rest: Tensor) -> Problem:
+        """The problem with these sizes. The alignment is that of all the tensors."""
+        device, aligned = device_of(q.device), alignment(q, pages, *rest)
+        return cached_problem(self.op, device, q.dtype, pages.dtype, sizes, self.features, aligned)
+
+    def launch(self, problem: Problem, like: Tensor) -> None:
+        launch(plan_for(problem, self.backend, self.policy, self.knobs).kernel, self.call, like)
+
+
+def present(**features: bool) -> tuple[str, ...]:
+    """The names of the features that hold."""
+    return tuple([name for name, holds in features.items() if holds])

@@ -1,0 +1,148 @@
+"""What the serving ops compute, written densely. `dtype` is as in `attnkit.testing.oracle`."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.dispatch.mla_weights import Linear, MlaWeights, QuantizedLinear
+from attnkit.testing.oracle import oracle
+
+Joint = Tensor | tuple[Tensor, Tensor]
+
+
+def rows_at(pages: Tensor, numbers: Tensor, offsets: Tensor) -> Tensor:
+    """`pages[numbers, offsets]`, for FP8 too."""
+    raw = pages.view(torch.uint8) if pages.itemsize == 1 else pages
+    return raw[numbers, offsets].view(pages.dtype)
+
+
+def paged_oracle(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    block_table: Tensor,
+    kv_lengths: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    dtype: torch.dtype = torch.float64,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`(out, lse)` of `paged_attention`: the dense oracle on each sequence's gathered keys."""
+    batch, page_size, queries = len(kv_lengths), k_pages.shape[1], q.flatten(0, -3)
+    if cu_seqlens_q is None:
+        cu_seqlens_q = torch.arange(batch + 1) * q.shape[1]
+    out = torch.zeros(*queries.shape[:2], v_pages.shape[3], dtype=dtype, device=q.device)
+    lse = torch.full_like(out[..., 0], -math.inf)
+    for index, (begin, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
+        start = 0 if kv_starts is None else int(kv_starts[index])
+        slots = torch.arange(start, int(kv_lengths[index]), device=q.device)
+        where = block_table[index, slots // page_size], slots % page_size
+        own = {
+            name: value.expand(batch, *value.shape[1:])[index]
+            for name, value in options.items()
+            if isinstance(value, Tensor) and value.dim() > 1 and name != "qq_bias"
+        }
+        keys, values = rows_at(k_pages, *where), rows_at(v_pages, *where)
+        own_out, own_lse = _sequence(queries[begin:end], keys, values, dtype, **options | own)
+        out[begin:end], lse[begin:end] = own_out[0], own_lse[0].T
+    return out.view(*q.shape[:-1], out.shape[2]), lse.view(q.shape[:-1]).mT
+
+
+def _sequence(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dtype: torch.dtype,
+    *,
+    causal: bool = True,
+    window: tuple[int | None, int | None] | None = None,
+    alibi_slopes: Tensor | None = None,
+    alibi_sqrt: bool = False,
+    qq_bias: Tensor | None = None,
+    prefix_ranges: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """All that depends on positions becomes one float mask."""
+    rows, old = len(q), len(k) - len(q)
+    p = torch.arange(old, len(k), dtype=torch.float64, device=q.device)[:, None]
+    j = torch.arange(len(k), dtype=torch.float64, device=q.device)
+    left, right = (math.inf if side in (None, -1) else side for side in window or (None, None))
+    seen = (p - j <= left) & (j - p <= (0 if causal else right))
+    for low, high in [] if prefix_ranges is None else prefix_ranges.tolist():
+        if low < high:
+            seen |= (low <= p) & (p <= high) & (low <= j) & (j <= high)
+    bias = torch.zeros_like(p - j)
+    if qq_bias is not None:
+        bias[:, max(old, 0) :] = qq_bias[:rows, max(-old, 0) : rows]
+    if alibi_slopes is not None:
+        distance = torch.where(j <= p, p - j, 0).sqrt() if alibi_sqrt else (p - j).abs()
+        bias = bias - alibi_slopes[:, None, None] * distance
+    mask = bias.masked_fill(~seen, -math.inf)
+    return oracle(q[None], k[None], v[None], mask, layout="blhd", dtype=dtype, **options)
+
+
+def mla_decode_oracle(
+    q: Joint,
+    cache: Joint,
+    block_table: Tensor,
+    kv_lengths: Tensor,
+    *,
+    value_dim: int = 512,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`(out, lse)` of `mla_decode`."""
+    q, cache = (x if isinstance(x, Tensor) else torch.cat(list(x), -1) for x in (q, cache))
+    return paged_oracle(q, cache, cache[..., :value_dim], block_table, kv_lengths, **options)
+
+
+def rotary_oracle(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """`x (tokens, heads, D)` with its first channels rotated, in its own dtype."""
+    width = 2 * cos.shape[1]
+    axis, split = (-1, (width // 2, 2)) if interleaved else (-2, (2, width // 2))
+    a, b = x[..., :width].unflatten(-1, split).unbind(axis)
+    c, s = cos[:, None].to(x.dtype), sin[:, None].to(x.dtype)
+    turned = torch.stack([a * c - b * s, b * c + a * s], axis).flatten(-2)
+    return torch.cat([turned, x[..., width:]], -1)
+
+
+def _linear(x: Tensor, layer: Linear) -> Tensor:
+    if not isinstance(layer, QuantizedLinear):
+        return x @ layer.to(x.dtype).T
+    wide, after = x.double(), layer.descale.double()
+    if layer.input_scale is None:
+        step = wide.abs().amax(1, keepdim=True) / 127
+        scaled, after = torch.where(step == 0, 0, wide / step), after * step
+    else:
+        offset = 0 if layer.input_offset is None else float(layer.input_offset)
+        scaled = wide / float(layer.input_scale) + offset
+    product = scaled.round().clamp(-128, 127) @ layer.weight.double().T
+    return ((product if layer.bias is None else product + layer.bias) * after).to(x.dtype)
+
+
+def mla_preprocess_oracle(
+    hidden: Tensor,
+    weights: MlaWeights,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:
+    """The absorbed queries `(T, H, 576)` and the keys `(T, 1, 576)` of `mla_preprocess`."""
+    heads, plain, latent = weights.uk.shape
+
+    def norm(x: Tensor, gamma: Tensor) -> Tensor:
+        return torch.nn.functional.rms_norm(x, gamma.shape, gamma.to(dtype), weights.eps)
+
+    down, rank = _linear(hidden.to(dtype), weights.down), len(weights.q_gamma)
+    beta = 0 if weights.q_beta is None else weights.q_beta.to(dtype)
+    q = _linear(norm(down[:, -rank:], weights.q_gamma) + beta, weights.up).unflatten(1, (heads, -1))
+    absorbed = (q[..., :plain].transpose(0, 1) @ weights.uk.to(dtype)).transpose(0, 1)
+    q_rope = rotary_oracle(q[..., plain:], cos, sin, interleaved)
+    k_rope = rotary_oracle(down[:, None, latent:-rank], cos, sin, interleaved)
+    k_latent = norm(down[:, None, :latent], weights.kv_gamma)
+    return torch.cat([absorbed, q_rope], -1), torch.cat([k_latent, k_rope], -1)

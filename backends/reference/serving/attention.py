@@ -1,0 +1,105 @@
+"""Paged attention and MLA decode: an online softmax over keys gathered a chunk at a time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.reference.serving.append import as_bits, widen
+from attnkit.backends.reference.serving.tiles import Tile, tiles_of
+from attnkit.dispatch.serving_calls import MlaDecodeCall, PagedCall
+
+
+def paged_attention(call: PagedCall) -> None:
+    _attend(call, call.q, None)
+
+
+def mla_decode(call: MlaDecodeCall) -> None:
+    q = torch.cat([call.q_latent, call.q_rope], -1).flatten(0, 1)
+    _attend(call.latent_part(), q, call.rope_pages)
+
+
+def _attend(call: PagedCall, q: Tensor, rope_pages: Tensor | None) -> None:
+    tokens, heads, value_dim = call.out.shape
+    # The row past the end takes the results of rows that do not exist.
+    out = call.out.new_zeros(tokens + 1, heads, value_dim)
+    lse = widen(out.new_full((tokens + 1, heads), -math.inf))
+    with torch.autocast(q.device.type, enabled=False):
+        for tile in tiles_of(call):
+            token = torch.where(tile.rows < tile.q_len, tile.first_token + tile.rows, tokens)
+            queries = widen(as_bits(q)[token.clamp(max=tokens - 1)].view(q.dtype))
+            tile_out, lse[token] = _attend_tile(call, tile, queries, rope_pages)
+            out[token] = tile_out.to(out.dtype)
+    call.out.copy_(out[:-1])
+    if call.lse is not None:
+        call.lse.copy_(lse[:-1].view(-1, call.lse.shape[-1], heads).mT.view(call.lse.shape))
+
+
+def _attend_tile(
+    call: PagedCall, tile: Tile, q: Tensor, rope_pages: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The output `(rows, H, Dv)` and LSE `(rows, H)` of the queries `(rows, H, D)`."""
+    rows, heads, dim = q.shape
+    kv_heads = call.k_pages.shape[2]
+    q = q.transpose(0, 1).reshape(kv_heads, -1, dim)
+    top = q.new_full((heads, rows, 1), -math.inf)
+    total = torch.zeros_like(top)
+    if call.sinks is not None:
+        top = top.maximum(call.sinks[:, None, None])
+        total = (top > -math.inf).to(top.dtype)
+    out = q.new_zeros(heads, rows, call.out.shape[2])
+    for keys in tile.key_chunks():
+        k = _gather(call, call.k_pages, tile, keys).to(q.dtype)
+        v = k if call.v_pages is call.k_pages else _gather(call, call.v_pages, tile, keys)
+        if rope_pages is not None:
+            k = torch.cat([k, _gather(call, rope_pages, tile, keys)], -1)
+        products = q @ k.mT
+        if call.q_scale is not None and call.k_scale is not None:
+            products *= (call.q_scale[tile.sequence] * call.k_scale[tile.sequence]).view(-1, 1, 1)
+        scores = _scores(call, tile, keys, products.view(heads, rows, -1))
+        before, top = top, top.maximum(scores.amax(-1, keepdim=True))
+        base = top.where(top != -math.inf, 0)
+        weights, fade = (scores - base).exp(), (before - base).exp()
+        total = total * fade + weights.sum(-1, keepdim=True)
+        out = out * fade + (weights.view(kv_heads, -1, len(keys)) @ v.to(q.dtype)).view(out.shape)
+    if call.v_scale is not None:
+        out.view(kv_heads, -1).mul_(call.v_scale[tile.sequence].T)
+    out /= total.where(total != 0, 1)
+    return out.transpose(0, 1), (top + total.log())[..., 0].T
+
+
+def _gather(call: PagedCall, pages: Tensor, tile: Tile, keys: Tensor) -> Tensor:
+    """The rows `(Hk, keys, D)` of these keys, with zeros for those past the length."""
+    page_count, page_size = pages.shape[:2]
+    slots = keys + tile.start
+    columns = (slots // page_size).clamp(max=call.block_table.shape[1] - 1)
+    numbers = call.block_table[tile.sequence, columns].clamp(0, page_count - 1)
+    rows = widen(as_bits(pages)[numbers, slots % page_size].view(pages.dtype))
+    return rows.masked_fill_((keys >= tile.kv_len)[:, None, None], 0).transpose(0, 1)
+
+
+def _scores(call: PagedCall, tile: Tile, keys: Tensor, products: Tensor) -> Tensor:
+    """Turns the dot products `(H, rows, keys)` into scores, with `-inf` for hidden keys."""
+    offset = tile.kv_len - tile.q_len
+    positions = (tile.rows + offset)[:, None]
+    distance = positions - keys
+    scores = products * call.scale
+    if call.softcap is not None:
+        scores = call.softcap * torch.tanh(scores / call.softcap)
+    if call.alibi_slopes is not None:
+        gap = distance.to(scores.dtype)
+        penalty = gap.clamp(min=0).sqrt() if call.alibi_sqrt else gap.abs()
+        scores -= call.alibi_slopes[tile.sequence].view(-1, 1, 1) * penalty
+    left, right = call.reach
+    visible = (distance <= left) & (-distance <= right)
+    if call.prefix_ranges is not None:
+        low, high = call.prefix_ranges[tile.sequence][0].T[..., None, None]
+        inside = (low <= positions.minimum(keys)) & (positions.maximum(keys) <= high)
+        visible |= (inside & (low < high)).any(0)
+    if call.qq_bias is not None:
+        size, row, new = len(call.qq_bias), tile.rows[:, None], keys - offset
+        bias = call.qq_bias[row.clamp(max=size - 1), new.clamp(0, size - 1)]
+        bias = bias.where((row < size) & (new >= 0) & (new < size), 0)
+        scores += bias
+        visible &= bias != -math.inf
+    return scores.masked_fill_(~visible | (keys >= tile.kv_len), -math.inf)

@@ -1,0 +1,94 @@
+"""Cutting a paged call into tiles of queries, each with the keys that it has to visit.
+
+A tile's shape depends on its own sequence alone, which makes the results batch invariant.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnkit.dispatch.serving_calls import PagedCall
+
+_ROWS = 128
+_KEYS = 1024
+
+
+@dataclass(kw_only=True, slots=True)
+class Tile:
+    """Some queries of one sequence. Numbers that live on a GPU are tensors of one element."""
+
+    sequence: Tensor
+    rows: Tensor
+    """The queries' indices within the sequence. They may run past `q_len`."""
+    first_token: Tensor | int
+    q_len: Tensor | int
+    start: Tensor | int
+    kv_len: Tensor | int
+    keys: range
+
+    def key_chunks(self) -> Iterator[Tensor]:
+        for first in self.keys[::_KEYS]:
+            yield torch.arange(first, min(first + _KEYS, self.keys.stop), device=self.rows.device)
+
+
+def tiles_of(call: PagedCall) -> Iterator[Tile]:
+    """Tiles that cover every query of the call."""
+    tokens, batch, device = len(call.q), len(call.kv_lengths), call.q.device
+    if call.cu_seqlens_q is None:
+        offsets = torch.arange(batch + 1, device=device) * call.max_seqlen_q
+    else:
+        offsets = call.cu_seqlens_q.long().clamp(0, tokens)
+    ends = call.kv_lengths.long().clamp(0, _capacity(call))
+    starts = torch.zeros_like(ends) if call.kv_starts is None else call.kv_starts.clamp(min=0)
+    spans = torch.stack([offsets[:-1], offsets.diff(), starts, ends - starts], 1).clamp(min=0)
+    return _exact_tiles(call, spans) if device.type == "cpu" else _blind_tiles(call, spans)
+
+
+def _capacity(call: PagedCall) -> int:
+    return call.block_table.shape[1] * call.k_pages.shape[1]
+
+
+def _exact_tiles(call: PagedCall, spans: Tensor) -> Iterator[Tile]:
+    left, right = call.reach
+    for sequence, (first_token, q_len, start, kv_len) in enumerate(spans.tolist()):
+        for row in range(0, q_len, _ROWS):
+            stop, offset = min(row + _ROWS, q_len), kv_len - q_len
+            band = range(max(row + offset - left, 0), min(stop + offset + right, kv_len))
+            yield Tile(
+                sequence=torch.tensor([sequence]),
+                rows=torch.arange(row, stop),
+                first_token=first_token,
+                q_len=q_len,
+                start=start,
+                kv_len=kv_len,
+                keys=band if call.prefix_ranges is None else range(kv_len),
+            )
+
+
+def _blind_tiles(call: PagedCall, spans: Tensor) -> Iterator[Tile]:
+    """Without reading a length: as many tiles as there could be, each over the whole table."""
+    batch, device = len(spans), spans.device
+    if call.cu_seqlens_q is None:
+        size = min(call.max_seqlen_q, _ROWS)
+        count = batch * -(-call.max_seqlen_q // size)
+    else:
+        size = _ROWS
+        count = len(call.q) // size + batch
+    per_sequence = (spans[:, 1] + size - 1) // size
+    ends = per_sequence.cumsum(0)
+    tiles = torch.arange(count, device=device)
+    sequences = torch.searchsorted(ends, tiles, right=True).clamp(max=batch - 1)
+    first_rows = (tiles - (ends - per_sequence)[sequences]) * size
+    for sequence, row in zip(sequences[:, None], first_rows, strict=True):
+        first_token, q_len, start, kv_len = spans[sequence].unbind(1)
+        yield Tile(
+            sequence=sequence,
+            rows=row + torch.arange(size, device=device),
+            first_token=first_token,
+            q_len=q_len,
+            start=start,
+            kv_len=kv_len,
+            keys=range(-(-_capacity(call) // _KEYS) * _KEYS),
+        )
