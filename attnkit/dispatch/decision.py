@@ -38,6 +38,10 @@ class Decision:
     """The other backends that could run the call, in order."""
     forced: bool
     """Whether `backend=` or `ATTNKIT_BACKEND` permits one backend only."""
+    asked_for: bool
+    """Whether the user named `backend` as the first choice."""
+    passed_over: list[str]
+    """The preferred backends that rank above `backend`."""
     chosen: Candidate | None = field(compare=False)
 
     def choices(self) -> list[tuple[str, str, str]]:
@@ -141,6 +145,8 @@ def decide_by(rules: Sequence[Rule], problem: Problem, waived: Collection[str] =
         },
         alternatives=[candidate.name for candidate in able if candidate is not chosen],
         forced=forced is not None,
+        asked_for=bool(order and order.by_user and asked.name in (forced, *order.prefer[:1])),
+        passed_over=[name for name in preferred if ranks[name] < ranks.get(asked.name, len(ranks))],
         chosen=chosen,
     )
 

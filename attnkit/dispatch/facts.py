@@ -16,7 +16,10 @@ _TRITON_DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-tri
 
 def facts_of(problem: Problem) -> Facts:
     return {
-        **{name: getattr(problem, name) for name in ("op", "dtype", "kv_dtype", *SIZES)},
+        **{
+            name: getattr(problem, name)
+            for name in ("op", "dtype", "kv_dtype", "alignment", *SIZES)
+        },
         "vendor": problem.device.vendor,
         "arch": problem.device.arch,
         "tiles_per_unit": problem.tiles_per_unit,

@@ -1,11 +1,11 @@
-"""Turns a decision into a kernel, moving on to the next backend when one cannot be built."""
+"""Turns a decision into a kernel, moving on to the next backend when one proves unfit."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from attnkit.dispatch import registry
+from attnkit.dispatch import first_use, registry
 from attnkit.dispatch.backend import Backend, Kernel, Knobs
 from attnkit.dispatch.candidate import Candidate
 from attnkit.dispatch.decision import Decision, decide_by, failures, spell
@@ -33,55 +33,64 @@ class Plan:
 
     def __init__(self, rules: Sequence[Rule], problem: Problem, waived: Collection[str]) -> None:
         self._rules, self._problem, self._waived = rules, problem, waived
-        self._choose()
+        self._choose(fell_back=False)
 
-    def _choose(self) -> None:
-        while True:
-            decision = decide_by(self._rules, self._problem, self._waived)
-            chosen = decision.chosen
-            if chosen is None:
-                raise decision.error()
-            backend = registry.backends()[chosen.name]
-            assert isinstance(backend, Backend)
-            try:
-                kernel = backend.kernel(chosen.problem, chosen.knobs)
-                break
-            except Exception as error:
-                _give_up(decision, chosen, error)
-        self.backend, self.knobs, self.features = chosen.name, chosen.knobs, chosen.problem.features
-        self.kernel = self._on_probation(kernel, decision, chosen)
-        _report(decision, chosen)
-
-    def _on_probation(self, kernel: Kernel, decision: Decision, chosen: Candidate) -> Kernel:
-        """Some backends compile at the first launch. After that the plan holds the bare kernel."""
+    def _choose(self, fell_back: bool) -> None:
+        decision = decide_by(self._rules, self._problem, self._waived)
+        chosen = decision.chosen
+        if chosen is None:
+            raise decision.error()
+        backend = registry.backends()[chosen.name]
+        assert isinstance(backend, Backend)
+        try:
+            kernel = backend.kernel(chosen.problem, chosen.knobs)
+            unproven = backend.needs_first_use_check(chosen.problem.device)
+        except Exception as error:
+            self._move_on(decision, chosen, error)
+            return
 
         def first_launch(call: Any) -> Any:
+            """Some backends compile only now. Once all is well the plan holds the bare kernel."""
+            nonlocal unproven
+            checking = unproven and first_use.can_check_now(chosen.problem.device)
             try:
+                if checking:
+                    first_use.check(backend, chosen.problem, chosen.knobs, kernel)
+                    checking = unproven = False
                 result = kernel(call)
-            except (CompileError, ImportError) as error:
-                _give_up(decision, chosen, error)
-                self._choose()
+            except Exception as error:
+                if not (checking or isinstance(error, CompileError | ImportError)):
+                    raise
+                self._move_on(decision, chosen, error)
                 return self.kernel(call)
-            self.kernel = kernel
+            if not unproven:
+                self.kernel = kernel
             return result
 
-        return first_launch
+        self.backend, self.knobs, self.features = chosen.name, chosen.knobs, chosen.problem.features
+        self.kernel = first_launch
+        _report(decision, chosen, fell_back)
+
+    def _move_on(self, decision: Decision, chosen: Candidate, error: Exception) -> None:
+        """Rules this kernel out for the process, or raises if no other may take its place."""
+        if (
+            decision.forced
+            or not decision.alternatives
+            or isinstance(error, _NOT_THE_KERNELS_FAULT)
+        ):
+            raise error
+        reason = f"its kernel failed: {describe_error(error)}"
+        failures[chosen.kernel_key] = reason
+        warn_once(
+            ("failed", chosen.name, type(error)),
+            f"attnkit is falling back from {chosen.name} to {decision.alternatives[0]} for "
+            f"{describe(chosen.problem)}, because {reason}",
+        )
+        self._choose(fell_back=True)
 
 
-def _give_up(decision: Decision, chosen: Candidate, error: Exception) -> None:
-    """Rules this kernel out for the process, or raises `error` if no other may take its place."""
-    if decision.forced or not decision.alternatives or isinstance(error, _NOT_THE_KERNELS_FAULT):
-        raise error
-    reason = f"its kernel failed: {describe_error(error)}"
-    failures[chosen.kernel_key] = reason
-    warn_once(
-        ("failed", chosen.name, type(error)),
-        f"attnkit is falling back from {chosen.name} to {decision.alternatives[0]} for "
-        f"{describe(chosen.problem)}, because {reason}",
-    )
-
-
-def _report(decision: Decision, chosen: Candidate) -> None:
+def _report(decision: Decision, chosen: Candidate, fell_back: bool) -> None:
+    problem = chosen.problem
     if settings().log:
         inform_once(f"attnkit: {decision}")
     for wish in chosen.unmet:
@@ -90,5 +99,17 @@ def _report(decision: Decision, chosen: Candidate) -> None:
         warn_once(
             ("unmet", chosen.name, wish.knob, wish.value),
             f"attnkit cannot honour {wish.knob}={spell(wish.value)} from {wish.rule.source}: "
-            f"{chosen.name} {outcome} for {describe(chosen.problem)}",
+            f"{chosen.name} {outcome} for {describe(problem)}",
+        )
+    if decision.asked_for:
+        return
+    for name in decision.passed_over:
+        if isinstance(broken := registry.backends()[name], registry.Broken):
+            warn_once(name, f"attnkit is falling back from {name}, which {broken.reason}")
+    if chosen.last_resort and problem.device.vendor not in ("cpu", "meta") and not fell_back:
+        reasons = [f"{name}: {'; '.join(why)}" for name, why in decision.rejected.items()]
+        warn_once(
+            ("last resort", *reasons),
+            f"attnkit is falling back to {chosen.name}, which is slow, for {describe(problem)}. "
+            + ". ".join(reasons),
         )

@@ -19,6 +19,7 @@ from attnkit.dispatch.facts import facts_of
 from attnkit.dispatch.layers import PolicyLike, scoped
 from attnkit.dispatch.plan import Plan
 from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.recording import recorder
 from attnkit.policy.cascade import thresholds
 from attnkit.policy.environment import settings
 from attnkit.policy.rules import Rule
@@ -33,7 +34,7 @@ MOST_PLANS_IN_A_FAMILY = 128
 
 
 class _Family:
-    __slots__ = ("batch", "kv_len", "plans", "q_len", "rules", "tiles_per_unit")
+    __slots__ = ("batch", "kv_len", "plans", "q_len", "recorder", "rules", "tiles_per_unit")
 
     def __init__(self, rules: Sequence[Rule], problem: Problem) -> None:
         edges = thresholds(rules, facts_of(problem))
@@ -42,6 +43,7 @@ class _Family:
                 for size, values in edges.items():
                     values.update(backend.capabilities[problem.op].edges(size))
         self.rules = rules
+        self.recorder = recorder()
         self.batch = sorted(edges["batch"])
         self.q_len = sorted(edges["q_len"])
         self.kv_len = sorted(edges["kv_len"])
@@ -86,6 +88,8 @@ def plan_for(
     if plan is None:
         plan = Plan(family.rules, p, waived)
         _store(family.plans, cell, plan, MOST_PLANS_IN_A_FAMILY)
+    if family.recorder is not None:
+        family.recorder.add(p)
     return plan
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attnkit.dispatch import decision, layers, notices, planner, registry
+from attnkit.dispatch import decision, layers, notices, planner, recording, registry
 from attnkit.dispatch.backend import Backend
 from attnkit.dispatch.capability import Capability
 from attnkit.dispatch.device import Device
@@ -97,6 +97,7 @@ def use_policy(policy: PolicyLike) -> Iterator[Policy]:
 def reload_policy() -> None:
     """Has the environment and the policy files read again, and failed kernels tried again."""
     settings.cache_clear()
+    recording.recorder.cache_clear()
     notices.forget()
     _forget_decisions()
 

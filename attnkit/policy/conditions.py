@@ -49,7 +49,7 @@ class Versioned:
 
 @dataclass(frozen=True)
 class Featured:
-    """The call has all of some features (`has`), or none of them (`lacks`)."""
+    """The call has all of some features (`has`), none of them (`lacks`), or just those."""
 
     fact: str
     features: frozenset[str]
@@ -57,7 +57,9 @@ class Featured:
     def holds(self, facts: Facts) -> bool:
         if self.fact == "has":
             return self.features.issubset(facts["features"])
-        return self.features.isdisjoint(facts["features"])
+        if self.fact == "lacks":
+            return self.features.isdisjoint(facts["features"])
+        return self.features == frozenset(facts["features"])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Finds policies by name or path, and follows `extends`."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from importlib.resources import files
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from attnkit.errors import PolicyError
 from attnkit.policy.reader import PolicyFile, read_policy
-from attnkit.policy.rules import Policy, Rule
+from attnkit.policy.rules import Policy
 from attnkit.policy.schema import Vocabulary
 from attnkit.policy.tree import MOST_BYTES, MOST_LEVELS
 from attnkit.policy.values import Invalid, quote, unknown
@@ -69,11 +70,21 @@ class Library:
 
     def load(self, name: PolicyName, origin: str = "") -> Policy:
         """The policy as its files are now. `origin` says who named it, for an error."""
+        found = self.files(name, origin)
+        rules = [
+            rule if file.by_user else replace(rule, by_user=False)
+            for file in found.values()
+            for rule in file.rules
+        ]
+        return self._intern(name=next(iter(found)).name, rules=tuple(rules))
+
+    def files(self, name: PolicyName, origin: str = "") -> dict[Location, PolicyFile]:
+        """The named file, then those that it extends, strongest first and each once."""
         try:
             location = locate(name)
         except Invalid as error:
             raise PolicyError(f"{origin}: {error}" if origin else str(error)) from None
-        return self._intern(name=location.name, rules=tuple(self._rules(location, {}, set())))
+        return dict(self._follow(location, {}, set()))
 
     def read(self, location: Location) -> PolicyFile:
         """One file, without what it extends."""
@@ -82,11 +93,13 @@ class Library:
     def _parse_anew(self, data: bytes, location: Location) -> PolicyFile:
         return read_policy(data, location.label, self.vocabulary, lenient=location.built_in)
 
-    def _rules(self, location: Location, chain: dict[str, str], seen: set[str]) -> list[Rule]:
+    def _follow(
+        self, location: Location, chain: dict[str, str], seen: set[str]
+    ) -> Iterator[tuple[Location, PolicyFile]]:
         seen.add(_identity(location))
         chain = {**chain, _identity(location): location.label}
         file = self.read(location)
-        rules = list(file.rules)
+        yield location, replace(file, by_user=DEFAULT not in chain)
         for name, line in file.extends:
             try:
                 base = locate(name, "" if location.built_in else os.path.dirname(location.name))
@@ -97,10 +110,7 @@ class Library:
             except Invalid as error:
                 raise PolicyError(f"{location.label}:{line}: extends: {error}") from None
             if _identity(base) not in seen:
-                rules += self._rules(base, chain, seen)
-        if location == Location(DEFAULT, built_in=True):
-            return [replace(rule, by_user=False) for rule in rules]
-        return rules
+                yield from self._follow(base, chain, seen)
 
 
 def _identity(location: Location) -> str:

@@ -33,6 +33,8 @@ class PolicyFile:
     rules: tuple[Rule, ...]
     extends: tuple[tuple[str, int], ...]
     """Names or paths, each with its line."""
+    by_user: bool = True
+    """False where the file was reached through `default`."""
 
 
 def read_policy(data: bytes, file: str, vocabulary: Vocabulary, *, lenient: bool) -> PolicyFile:
@@ -197,5 +199,9 @@ class _Reader:
             return Within(fact, tuple(_span(item, fact, kind) for item in _items(node, fact)))
         if isinstance(kind, Version):
             return Versioned(fact, _values(node, fact, kind.read))
+        if fact == "exactly" and node.kind == "list" and not node.items:
+            return Featured(fact, frozenset())
         names = _values(node, fact, kind.read)
-        return Featured(fact, frozenset(names)) if fact in ("has", "lacks") else Named(fact, names)
+        if fact in schema.FEATURE_FACTS:
+            return Featured(fact, frozenset(names))
+        return Named(fact, names)

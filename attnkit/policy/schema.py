@@ -40,6 +40,8 @@ REQUIREMENTS = {
 }
 """What `require` takes, and the ops whose calls have that argument."""
 
+FEATURE_FACTS = ("has", "lacks", "exactly")
+
 LENGTHS = ("batch", "q_len", "kv_len", "tiles_per_unit")
 """The facts that change from call to call under one plan."""
 
@@ -117,9 +119,13 @@ class Vocabulary:
             "head_dim": Fact(Integer(), "Channels of a query or key."),
             "value_dim": Fact(Integer(), "Channels of a value."),
             "page_size": Fact(Integer(), "Tokens in a page; 0 without pages."),
+            "alignment": Fact(
+                Integer(), "Bytes, up to 16, that rows are aligned to; 0 if strided."
+            ),
             "tiles_per_unit": Fact(Number(), "batch * heads * ceil(q_len / 64) / compute units."),
             "has": Fact(feature, "Features that the call has, all of them."),
             "lacks": Fact(feature, "Features of which the call has none."),
+            "exactly": Fact(feature, "The call's features, and no others. It may be empty."),
             "torch": Fact(Version(), "torch's version."),
             "triton": Fact(Version(), "Triton's version."),
         }

@@ -57,7 +57,7 @@ def parse(data: bytes) -> Node:
     """The file's one document."""
     if len(data) > MOST_BYTES:
         raise Misread(1, "the file is over 1 MB, which is too large for a policy")
-    lines = [_clean(line, number) for number, line in enumerate(_lines(data), 1)]
+    lines = [_clean(line, number) for number, line in enumerate(decode(data), 1)]
     try:
         return _compose(yaml.parse("\n".join(lines) + "\n", _LOADER))
     except yaml.MarkedYAMLError as error:
@@ -66,7 +66,8 @@ def parse(data: bytes) -> Node:
         raise Misread(1, f"this is not YAML: {error}") from None
 
 
-def _lines(data: bytes) -> list[str]:
+def decode(data: bytes) -> list[str]:
+    """The file's lines, in whichever encoding it was saved."""
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
     if encoding is None and data[:2].count(0) == 1:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"

@@ -1,0 +1,40 @@
+"""`attnkit backends`."""
+
+from typing import Annotated
+
+import typer
+
+from attnkit.cli.output import AsJson, print_json, print_line, print_table
+
+
+def backends(
+    arch: Annotated[
+        str | None, typer.Option(help="gfx942, sm90, cpu, ... Default: this machine's.")
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the support tables, as the docs have them.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the backends and what each can run."""
+    from attnkit.cli import support
+    from attnkit.cli.shapes import named_device
+    from attnkit.dispatch.steering import list_backends
+
+    device = named_device(arch)
+    listed = list_backends(device)
+    if as_json:
+        print_json([support.as_json(backend) for backend in listed])
+        return
+    if markdown:
+        typer.echo(support.markdown(listed))
+        return
+    print_line(f"On {device.arch}{' (emulated)' * device.emulated}", bold=True)
+    print_line()
+    rows = [
+        (b.name, "yes" if b.available else "no", "; ".join(filter(None, [b.reason, b.note])))
+        for b in listed
+    ]
+    print_table(("backend", "available", "note"), rows)
+    print_line()
+    print_table(support.HEADER, support.rows(listed))

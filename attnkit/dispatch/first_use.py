@@ -1,0 +1,65 @@
+"""The first-use check: a kernel that no test has run on this chip proves itself once."""
+
+import os
+import sys
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from attnkit import __version__
+from attnkit.dispatch.backend import Backend, Kernel, Knobs
+from attnkit.dispatch.device import Device
+from attnkit.dispatch.disk_cache import cached
+from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.trial import Mismatch, Trial
+
+# Ragged, and more than one tile each way.
+_SMALL = {"batch": 2, "q_len": 139, "kv_len": 203}
+_SERVING_ROWS = {"paged": 67, "mla_decode": 2, "append": 19, "mla_preprocess": 19}
+
+
+def can_check_now(device: Device) -> bool:
+    """A check waits for the GPU, which a graph capture forbids."""
+    return _torch_device(device).type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+
+def check(backend: Backend, problem: Problem, knobs: Knobs, kernel: Kernel) -> None:
+    """Raises `Mismatch` if the kernel is wrong. A pass is remembered on disk, a failure is not."""
+
+    def passes() -> bytes:
+        try:
+            Trial(_small(backend, problem), _torch_device(problem.device)).verify(kernel)
+        except Mismatch as error:
+            raise Mismatch(f"{backend.name} failed its first-use check: {error}") from None
+        return b"passed"
+
+    shape = replace(problem, batch=0, q_len=0, kv_len=0, features=frozenset())
+    kernel_key = (backend.name, shape, sorted(problem.features), sorted(knobs.items()))
+    builders = (__version__, torch.__version__, backend.note(problem.device), _installed(backend))
+    cached("first-use", map(str, (*kernel_key, *builders)), passes)
+
+
+def _small(backend: Backend, problem: Problem) -> Problem:
+    sizes = dict(_SMALL)
+    if problem.op in _SERVING_ROWS:
+        # A kernel for decoding need not take a prefill's rows.
+        sizes["q_len"] = min(problem.q_len, _SERVING_ROWS[problem.op])
+    for name, size in sizes.items():
+        smaller = replace(problem, **{name: size})  # type: ignore[arg-type]
+        if not backend.capabilities[problem.op].refusals(smaller):
+            problem = smaller
+    return problem
+
+
+def _torch_device(device: Device) -> torch.device:
+    if device.emulated:
+        return torch.device("cpu")
+    return torch.device("cuda" if device.vendor in ("amd", "nvidia") else device.vendor)
+
+
+def _installed(backend: Backend) -> int:
+    """When the backend's module was written, so that a new release of it is checked anew."""
+    with suppress(OSError, KeyError, AttributeError):
+        return os.stat(sys.modules[type(backend).__module__].__file__ or "").st_mtime_ns
+    return 0
