@@ -1,0 +1,30 @@
+"""Native kernels for AMD's CDNA chips, and the emulator that runs them without one."""
+
+from attnkit.backends.common.op_table import TableBackend
+from attnkit.backends.hip import dense
+from attnkit.backends.hip.chips import HYGON_ARCHS
+from attnkit.backends.hip.toolchain import toolchain_problem
+from attnkit.dispatch.device import Device
+
+OPS = {**dense.OPS}
+
+
+class HipBackend(TableBackend):
+    name = "hip"
+
+    def unavailable(self, device: Device) -> str | None:
+        if device.vendor != "amd":
+            return "needs an AMD GPU, or ATTNKIT_EMULATE=gfx942 for the emulator"
+        if device.arch in HYGON_ARCHS:
+            return "Hygon's matrix instructions need the vendor's compiler"
+        return toolchain_problem() if device.present else None
+
+    def note(self, device: Device) -> str:
+        emulated = "emulated; " if device.emulated else ""
+        return emulated + "tested on the emulator only: no AMD hardware has run these kernels"
+
+    def needs_first_use_check(self, device: Device) -> bool:
+        return True
+
+
+backend = HipBackend(OPS)

@@ -1,0 +1,31 @@
+"""Compiles kernels for the most waves that leave them unspilled, and sizes their grids."""
+
+import logging
+
+from attnkit.backends.hip.code_object import CodeObject
+from attnkit.backends.hip.compiler import Defines, compile_kernel
+from attnkit.errors import KernelError
+
+_log = logging.getLogger("attnkit")
+_FOLD = 2**22  # as in `workgroup_index` of csrc/hip/wave.h
+
+
+def compile_unspilled(entry: str, arch: str, defines: Defines, waves: range) -> CodeObject:
+    """The kernel in `entry`, with WAVES_PER_SIMD the first of `waves` at which nothing spills.
+
+    Its name is `attnkit_` and the file's stem.
+    """
+    name = "attnkit_" + entry.rpartition("/")[2].removesuffix(".hip")
+    for count in waves:
+        code = compile_kernel(entry, name, arch, {**defines, "WAVES_PER_SIMD": count})
+        if not code.resources.scratch_bytes:
+            return code
+    _log.warning("%s spills registers on %s, and may be slow: %s", name, arch, defines)
+    return code
+
+
+def folded_grid(workgroups: int) -> tuple[int, int]:
+    """A grid of at least that many workgroups, which `workgroup_index` numbers from 0."""
+    if workgroups >= 2**31:
+        raise KernelError(f"the call needs {workgroups} workgroups, and the limit is 2**31")
+    return min(workgroups, _FOLD), -(-workgroups // _FOLD)

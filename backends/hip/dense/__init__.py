@@ -1,0 +1,48 @@
+"""Dense and packed attention: what the kernels of csrc/hip/dense can run."""
+
+from attnkit.backends.common.op_table import Op
+from attnkit.backends.hip.chips import ARCHS, FOREIGN_FP8_QUERIES, FP8, HALVES
+from attnkit.backends.hip.dense.variants import backward_variants, forward_variants
+from attnkit.dispatch.capability import Capability, Exclusion
+
+_FEATURES = (
+    *("causal", "window", "q_offset", "nonpositive_scale", "softcap", "alibi", "sinks", "gqa"),
+    *("mask", "padding_mask", "float_mask", "mask_scale", "mask_grad", "value_dim", "lse"),
+    *("dropout", "dropout_seed", "varlen", "grad", "deterministic"),
+)
+_SIZES = {
+    "head_dim": range(1, 513),
+    "value_dim": range(1, 513),
+    "q_len": range(2**28),
+    "kv_len": range(2**28),
+}
+
+OPS = {
+    "forward": Op(
+        capability=Capability(
+            archs=ARCHS,
+            dtypes=(*HALVES, *FP8),
+            features=(*_FEATURES, "scales", "skip_threshold"),
+            sizes=_SIZES,
+            exclusions=FOREIGN_FP8_QUERIES,
+        ),
+        variants=forward_variants,
+        builder="attnkit.backends.hip.dense.forward:Forward",
+    ),
+    "backward": Op(
+        capability=Capability(
+            archs=ARCHS,
+            dtypes=HALVES,
+            features=_FEATURES,
+            sizes=_SIZES,
+            exclusions=[
+                Exclusion(
+                    reason="sums a mask's gradient with atomics, which is not deterministic",
+                    has=("mask_grad", "deterministic"),
+                )
+            ],
+        ),
+        variants=backward_variants,
+        builder="attnkit.backends.hip.dense.backward:Backward",
+    ),
+}

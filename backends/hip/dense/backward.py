@@ -1,0 +1,80 @@
+"""Launches the backward pass, fused or split."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.hip.building import compile_unspilled, folded_grid
+from attnkit.backends.hip.chips import ELEMENTS
+from attnkit.backends.hip.dense.kernel import TiledKernel, attention_arguments
+from attnkit.backends.hip.dense.tensors import as_rows, as_strided, deliver, readable, writable
+from attnkit.backends.hip.dense.tiling import stored_dims
+from attnkit.backends.hip.dense.variants import tilings
+from attnkit.backends.hip.launch import Launcher
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.calls import BackwardCall, Gradients
+from attnkit.dispatch.problem import Problem
+
+_ROWS_PER_WORKGROUP = 64  # of row_terms.hip
+
+
+class Backward:
+    def __init__(self, problem: Problem, knobs: Knobs) -> None:
+        self._problem = problem
+        self._head_dim, self._value_dim = stored_dims(problem)
+        self._keys, *rest = (TiledKernel(tiling, knobs) for tiling in tilings(problem, knobs))
+        self._queries = rest[0] if rest else None
+        device, defines = problem.device, {"ELEMENT": ELEMENTS[problem.dtype]}
+        code = compile_unspilled("hip/dense/row_terms.hip", device.arch, defines, range(1, 2))
+        self._row_terms = Launcher(code, device)
+
+    def __call__(self, call: BackwardCall) -> Gradients:
+        forward, shared = call.forward, self._shared_arguments(call)
+        d_q, d_k, d_v = (torch.empty_like(x) for x in (forward.q, forward.k, forward.v))
+        keys, values = writable(d_k, self._head_dim), writable(d_v, self._value_dim)
+        sums = d_mask = None
+        if self._queries is None:
+            sums = d_q.new_zeros((*d_q.shape[:3], self._head_dim), dtype=torch.float32)
+        if forward.mask is not None and "mask_grad" in self._problem.features:
+            d_mask = forward.mask.new_zeros(forward.mask.shape, dtype=torch.float32)
+        results = {"d_k": as_rows(keys), "d_v": as_rows(values), "d_q_sums": as_rows(sums)}
+        self._keys(forward, shared | results | {"d_mask": as_strided(d_mask)})
+        if self._queries is not None:
+            queries = writable(d_q, self._head_dim)
+            self._queries(forward, shared | {"d_q": as_rows(queries)})
+            deliver(queries, d_q)
+        elif sums is not None:
+            torch.mul(sums[..., : d_q.shape[3]], forward.scale, out=d_q)
+        if forward.mask is not None and d_mask is not None:
+            d_mask = d_mask.to(forward.mask.dtype)
+        return Gradients(q=d_q, k=deliver(keys, d_k), v=deliver(values, d_v), mask=d_mask)
+
+    def _shared_arguments(self, call: BackwardCall) -> dict[str, Any]:
+        """The fields of `Backward` in csrc/hip/dense/gradients.h, less `order`."""
+        d_out = readable(call.d_out, self._value_dim)
+        shift, delta = self._find_row_terms(call, d_out)
+        return attention_arguments(self._problem, call.forward) | {
+            "d_out": as_rows(d_out),
+            "shift": as_rows(shift),
+            "delta": as_rows(delta),
+            "dot_scale": call.forward.scale,
+        }
+
+    def _find_row_terms(self, call: BackwardCall, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        lse = call.lse
+        shift, delta = lse.new_empty(lse.shape), lse.new_empty(lse.shape)
+        arguments = {
+            "out": as_rows(readable(call.out, self._value_dim)),
+            "d_out": as_rows(d_out),
+            "lse": lse,
+            "d_lse": call.d_lse,
+            "shift": shift,
+            "delta": delta,
+            "count": lse.numel(),
+            "heads": lse.shape[1],
+            "length": lse.shape[2],
+            "channels": self._value_dim,
+        }
+        self._row_terms(folded_grid(-(-lse.numel() // _ROWS_PER_WORKGROUP)), arguments)
+        return shift, delta

@@ -1,0 +1,124 @@
+"""One tiled kernel: its specialisation, its grid, and the arguments that all of them share."""
+
+from typing import Any
+
+from attnkit.backends.common.dropout import threshold
+from attnkit.backends.common.scores import score_scale
+from attnkit.backends.hip.building import compile_unspilled, folded_grid
+from attnkit.backends.hip.chips import CHIPLETS, ELEMENTS, FP8, L2_BYTES
+from attnkit.backends.hip.code_object import CodeObject
+from attnkit.backends.hip.dense.masks import entry_type, has_quads, scan_mask
+from attnkit.backends.hip.dense.tensors import as_rows, as_strided, as_table, readable
+from attnkit.backends.hip.dense.tiling import Tiling, round_up, stored_dims
+from attnkit.backends.hip.launch import Launcher
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.problem import Problem
+
+_SWITCHES = {
+    "SOFTCAP": "softcap",
+    "ALIBI": "alibi",
+    "DROPOUT": "dropout",
+    "MASK": "mask",
+    "VARLEN": "varlen",
+}
+_OWN_SWITCHES = {
+    "forward": {"SCALES": "scales", "SKIP": "skip_threshold"},
+    "backward_keys": {"MASK_GRAD": "mask_grad"},
+    "backward_queries": {},
+}
+
+
+def _in_base2(problem: Problem) -> bool:
+    return not problem.features.isdisjoint(("alibi", "float_mask", "nonpositive_scale", "scales"))
+
+
+def compile_tiled(tiling: Tiling, knobs: Knobs, mask_entry: str = "u8") -> CodeObject:
+    """The kernel with the macros of csrc/hip/dense/variant.h."""
+    problem = tiling.problem
+    switches = _SWITCHES | _OWN_SWITCHES[tiling.role]
+    defines: dict[str, int | str] = {
+        "INPUT": ELEMENTS[problem.dtype],
+        "OUTPUT": ELEMENTS["bfloat16" if problem.dtype in FP8 else problem.dtype],
+        "MASK_ENTRY": mask_entry,
+        **dict(zip(("HEAD_DIM", "VALUE_DIM"), stored_dims(problem), strict=True)),
+        **dict(zip(("HEAD_WIDTH", "VALUE_WIDTH"), tiling.widths, strict=True)),
+        "HELD": tiling.held,
+        "STREAMED": tiling.streamed,
+        "WAVES": tiling.waves,
+        "ROUTE": tiling.route,
+        "PAIRED": knobs["schedule"] == "paired",
+        "FUSED": tiling.fused,
+        "SLICES": tiling.slices,
+        "BASE2": _in_base2(problem),
+        **{macro: feature in problem.features for macro, feature in switches.items()},
+    }
+    entry = f"hip/dense/{tiling.role}.hip"
+    return compile_unspilled(entry, problem.device.arch, defines, tiling.waves_per_simd)
+
+
+def attention_arguments(problem: Problem, call: ForwardCall) -> dict[str, Any]:
+    """The fields of `Attention` in csrc/hip/dense/work.h, less `order`. Scans the mask."""
+    head_dim, value_dim = stored_dims(problem)
+    _, heads, q_len, _ = call.q.shape
+    _, kv_heads, kv_len, _ = call.k.shape
+    shifted = "q_offset" in problem.features
+    offset = 0 if not shifted else kv_len - q_len if call.q_offset is None else call.q_offset
+    mask, offsets = call.mask, call.cu_seqlens_q
+    return {
+        "q": as_rows(readable(call.q, head_dim)),
+        "k": as_rows(readable(call.k, head_dim)),
+        "v": as_rows(readable(call.v, value_dim)),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "group": heads // kv_heads,
+        "band": (q_len, kv_len, offset, *call.reach),
+        "bottom_right": shifted and call.q_offset is None,
+        "q_offsets": offsets,
+        "k_offsets": call.cu_seqlens_k,
+        "sequences": 0 if offsets is None else offsets.shape[0] - 1,
+        "scale": score_scale(call.scale, call.softcap, _in_base2(problem)),
+        "slopes": as_table(call.alibi_slopes),
+        "mask": as_strided(mask),
+        "cells": as_strided(None if mask is None else scan_mask(mask, problem.device)),
+        "mask_scale": call.mask_scale,
+        "mask_has_quads": mask is not None and has_quads(mask),
+        "seed": call.seed,
+        "drop_below": threshold(call.dropout_p),
+        "keep_factor": 1 / (1 - call.dropout_p),
+    }
+
+
+class TiledKernel:
+    """Launches a tiling. A float mask's dtype is no part of a problem, so it compiles late."""
+
+    def __init__(self, tiling: Tiling, knobs: Knobs) -> None:
+        self._tiling, self._knobs = tiling, knobs
+        self._slices = tiling.slices
+        self._launchers: dict[str, Launcher] = {}
+        if "float_mask" not in tiling.problem.features:
+            self._launcher("u8")
+
+    def __call__(self, call: ForwardCall, arguments: dict[str, Any]) -> None:
+        held, streamed = call.q, call.k
+        if self._tiling.role == "backward_keys":
+            held, streamed = streamed, held
+        batch, heads, length, _ = held.shape
+        tiles = -(-length // self._tiling.held)
+        if call.cu_seqlens_q is not None:
+            tiles = length // self._tiling.held + arguments["sequences"] + 2
+        # With a multiple of the chiplets in a section, each head stays in one chiplet's cache.
+        head_bytes = streamed.shape[2] * (call.k.shape[3] + call.v.shape[3]) * held.itemsize
+        section = min(CHIPLETS * max(L2_BYTES // head_bytes, 1), batch * heads)
+        turns = round_up(tiles, 2) // 2 if self._knobs["schedule"] == "paired" else tiles
+        launch = self._launcher("u8" if call.mask is None else entry_type(call.mask))
+        launch(
+            (*folded_grid(batch * heads * turns), self._slices),
+            arguments | {"order": (batch * heads, tiles, section)},
+        )
+
+    def _launcher(self, mask_entry: str) -> Launcher:
+        if mask_entry not in self._launchers:
+            code = compile_tiled(self._tiling, self._knobs, mask_entry)
+            self._launchers[mask_entry] = Launcher(code, self._tiling.problem.device)
+        return self._launchers[mask_entry]

@@ -1,0 +1,45 @@
+"""Scans a mask tensor, so that kernels skip the tiles that it empties or leaves alone."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.hip.building import compile_unspilled, folded_grid
+from attnkit.backends.hip.chips import ELEMENTS
+from attnkit.backends.hip.dense.tensors import as_strided, broadcast_strides
+from attnkit.backends.hip.launch import Launcher
+from attnkit.dispatch.device import Device
+
+_CELL = 64
+
+
+def entry_type(mask: Tensor) -> str:
+    return ELEMENTS[str(mask.dtype).removeprefix("torch.")]
+
+
+def has_quads(mask: Tensor) -> bool:
+    """Whether every four keys from a multiple of four on are one aligned vector."""
+    *outer, key = broadcast_strides(mask)
+    aligned = mask.data_ptr() % (4 * mask.itemsize) == 0
+    return key == 1 and aligned and all(stride % 4 == 0 for stride in outer)
+
+
+def scan_mask(mask: Tensor, device: Device) -> Tensor:
+    """The flags of csrc/hip/dense/mask_cells.h. They are never kept, so none can be stale."""
+    stored = [size if step else 1 for size, step in zip(mask.shape, mask.stride(), strict=True)]
+    batch, heads, rows, keys = stored
+    shape = (batch, heads, -(-rows // _CELL), -(-keys // _CELL))
+    cells = torch.empty(shape, dtype=torch.uint8, device=mask.device)
+    sizes = {"count": cells.numel(), "heads": heads, "rows": rows, "keys": keys}
+    _scanner(device, entry_type(mask))(
+        folded_grid(cells.numel()), {"mask": as_strided(mask), "cells": cells, **sizes}
+    )
+    return cells
+
+
+@cache
+def _scanner(device: Device, entry: str) -> Launcher:
+    defines = {"MASK_ENTRY": entry}
+    code = compile_unspilled("hip/dense/scan_mask.hip", device.arch, defines, range(1, 2))
+    return Launcher(code, device)

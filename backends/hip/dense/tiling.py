@@ -1,0 +1,106 @@
+"""How one kernel cuts its work among waves, and what that takes of registers and LDS."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from attnkit.backends.hip.chips import itemsize, loads_to_lds
+from attnkit.dispatch.problem import Problem
+
+Role = Literal["forward", "backward_queries", "backward_keys"]
+"""The stem of the kernel's file."""
+
+_SIMDS = 4
+_REGISTERS = 512
+"""For each lane of a SIMD, shared by its waves."""
+_WORKING_REGISTERS = 56
+"""About what addresses, LDS reads in flight and the softmax take beside the matrices."""
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def stored_dims(problem: Problem) -> tuple[int, int]:
+    """The head dims of the tensors that kernels get, whose rows are whole 16-byte loads."""
+    step = 16 // itemsize(problem.dtype)
+    return round_up(problem.head_dim, step), round_up(problem.value_dim, step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """A workgroup holds `held` lines in registers, and tiles of `streamed` lines pass them."""
+
+    problem: Problem
+    role: Role
+    held: int
+    streamed: int
+    prefetch: bool
+    fused: bool = False
+
+    @property
+    def slices(self) -> int:
+        """Among how many workgroups the gradients' channels are divided."""
+        return 2 if self.role == "backward_keys" and sum(self._whole_widths) > 512 else 1
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The head dims as padded in registers and LDS. A slice is a whole number of panels."""
+        head, value = self._whole_widths
+        return (round_up(head, 128), round_up(value, 128)) if self.slices > 1 else (head, value)
+
+    @property
+    def waves(self) -> int:
+        return 8 if self.held == 256 and self._matrix_registers(4) > 160 else 4
+
+    @property
+    def route(self) -> str:
+        """A `Route` of csrc/hip/stream.h. The second buffer in LDS must not cost a wave."""
+        if not self.prefetch:
+            return "kPlain"
+        wanted = min(2, _REGISTERS // min(self._registers("kDirect"), _REGISTERS))
+        workgroups = -(-wanted * _SIMDS // self.waves)
+        scores = self.held * self.streamed * 2 if self.fused else 0
+        device = self.problem.device
+        fits = workgroups * (2 * self._tile_bytes + scores) <= device.shared_memory
+        return "kDirect" if fits and loads_to_lds(device.arch) else "kRegisters"
+
+    @property
+    def fits(self) -> bool:
+        """Whether the chip has the LDS for it, and the registers with any feature."""
+        budget = _REGISTERS * _SIMDS // self.waves
+        return (
+            self._tile_bytes <= self.problem.device.shared_memory
+            and self._registers(self.route) <= budget * 15 // 16
+        )
+
+    @property
+    def waves_per_simd(self) -> range:
+        """The register budgets that are worth trying, the tightest first."""
+        most = 2 if self._registers(self.route) <= _REGISTERS // 2 else 1
+        return range(most, self.waves // _SIMDS - 1, -1)
+
+    @property
+    def _whole_widths(self) -> tuple[int, int]:
+        step = 64 // itemsize(self.problem.dtype)
+        head, value = (
+            round_up(dim, step if dim <= 256 else 128) for dim in stored_dims(self.problem)
+        )
+        return head, value
+
+    @property
+    def _tile_bytes(self) -> int:
+        return self.streamed * sum(self.widths) * itemsize(self.problem.dtype)
+
+    def _matrix_registers(self, waves: int) -> int:
+        head, value = self.widths
+        operands, sums = head + value, head + 2 * self.streamed
+        if self.role == "forward":
+            operands, sums = head, value + self.streamed
+        elif self.role == "backward_keys":
+            operands += head // self.slices if self.fused else 0
+            sums = (head + value) // self.slices + 3 * self.streamed
+        return self.held * (operands * itemsize(self.problem.dtype) + sums * 4) // (waves * 256)
+
+    def _registers(self, route: str) -> int:
+        staged = 0 if route == "kDirect" else self._tile_bytes // (self.waves * 256)
+        return self._matrix_registers(self.waves) + staged + _WORKING_REGISTERS
