@@ -88,6 +88,11 @@ class ForwardCall:
             device=q.device,
         )
 
+    def as_output(self, out: Tensor) -> Tensor:
+        """`out` if it is stored as `new_output` would store it, else such a copy."""
+        stored = out.transpose(1, 2) if self.token_major else out
+        return out if stored.is_contiguous() else self.new_output().copy_(out)
+
     def new_lse(self) -> Tensor:
         """An unwritten, contiguous `(B, H, Lq)` tensor."""
         dtype = torch.promote_types(output_dtype(self.q), torch.float32)

@@ -105,7 +105,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         _backward_plans[key] = plan
         if len(_backward_plans) > _MOST_WAITING:
             _backward_plans.popitem(last=False)
-    return passes.stored_as_expected(out, call), lse
+    return call.as_output(out), lse
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -63,15 +63,6 @@ def forward(request: Request) -> tuple[Tensor, Tensor | None]:
     return result
 
 
-def stored_as_expected(out: Tensor, call: ForwardCall) -> Tensor:
-    """The output with the strides of `call.new_output()`, which a backend need not have used."""
-    _, heads, rows, dim = out.shape
-    inner = (dim, heads * dim) if call.token_major else (rows * dim, dim)
-    if out.stride() == (heads * rows * dim, *inner, 1) and not out.storage_offset():
-        return out
-    return call.new_output().copy_(out)
-
-
 def backward(
     runner: Runner,
     inputs: ForwardCall,

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.tiles import Tiles, mask_tile, split
+from attnkit.backends.common.masks import mask_tile
+from attnkit.backends.reference.tiles import Tiles, split
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 
 

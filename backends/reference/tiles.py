@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.common.dropout import keep_mask
+from attnkit.backends.common.masks import hidden_by, mask_tile
 from attnkit.dispatch.calls import ForwardCall
 
 # Scores in one tile. They bound the memory; a GPU needs more of them to hide its launches.
@@ -52,7 +53,7 @@ class Tiles:
         start, stop = max(rows.start + self.lowest, 0), min(rows.stop + self.highest, self.kv_len)
         mask = self.call.mask
         for keys in _chunks(start, stop, self.tile_keys):
-            if mask is None or not mask.is_cpu or not _hidden(mask_tile(mask, rows, keys)).all():
+            if mask is None or not mask.is_cpu or not hidden_by(mask_tile(mask, rows, keys)).all():
                 yield keys
 
     def rows_of(self, tensor: Tensor, rows: range) -> Tensor:
@@ -105,7 +106,7 @@ class Tiles:
                 scores.addcmul_(mask.to(self.dtype), call.mask_scale[:, None, None])
             elif mask.dtype != torch.bool:
                 scores.add_(mask)
-            scores.masked_fill_(_hidden(mask), -math.inf)
+            scores.masked_fill_(hidden_by(mask), -math.inf)
         if on_edge:
             outside = (steps < max(self.lowest, least)) | (steps > min(self.highest, most))
             scores.masked_fill_(outside, -math.inf)
@@ -119,20 +120,6 @@ class Tiles:
         batches = range(self.sequence, self.sequence + self.batch)
         kept = keep_mask(seed, share, batches, self.heads, rows, keys)
         return kept.to(self.dtype).div_(1 - share)
-
-
-def mask_tile(mask: Tensor, rows: range, keys: range) -> Tensor:
-    """A tile of a mask or of its gradient. Broadcast axes stay as they are."""
-    mask = mask if mask.shape[2] == 1 else _part(mask, 2, rows)
-    return mask if mask.shape[3] == 1 else _part(mask, 3, keys)
-
-
-def _hidden(mask: Tensor) -> Tensor:
-    if mask.dtype == torch.bool:
-        return ~mask
-    if mask.dtype == torch.float16:
-        return mask <= torch.finfo(torch.float16).min
-    return mask.to(torch.promote_types(mask.dtype, torch.float32)) < -1e8
 
 
 def split(call: ForwardCall) -> Iterator[Tiles]:

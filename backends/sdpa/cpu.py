@@ -1,0 +1,115 @@
+"""torch's fused CPU kernel, through the private operators that also give the LSE."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.sdpa.operands import packed_rows, unpadded
+from attnkit.backends.sdpa.pieces import Piece, pieces
+from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
+
+# With about four times as many, 16-bit gradients break the accuracy rule.
+_MOST_ROUNDINGS = 48
+
+
+def _part(tensor: Tensor, span: range) -> Tensor:
+    return tensor if len(span) == tensor.shape[2] else tensor.narrow(2, span.start, len(span))
+
+
+def _operands(*tensors: Tensor) -> list[Tensor]:
+    """The kernel has one head dim for keys and values."""
+    dim = max(tensor.shape[3] for tensor in tensors)
+    return [packed_rows(tensor, dim) for tensor in tensors]
+
+
+def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:
+    q, k, v = _operands(call.q, call.k, call.v)
+    out = lse = None
+    for piece in pieces(call):
+        rows, keys = piece.rows, piece.keys
+        values, logs = _attend(_part(q, rows), _part(k, keys), _part(v, keys), piece, call.scale)
+        if v is not call.v:
+            values = values[..., : call.v.shape[3]]
+        if len(rows) == q.shape[2]:
+            return call.as_output(values), logs.contiguous() if call.needs_lse else None
+        if out is None or lse is None:
+            out, lse = _nothing_seen(call)
+        _part(out, rows).copy_(values)
+        _part(lse, rows).copy_(logs)
+    return _nothing_seen(call) if out is None else (out, lse)
+
+
+def _nothing_seen(call: ForwardCall) -> tuple[Tensor, Tensor]:
+    return call.new_output().zero_(), call.new_lse().fill_(-math.inf)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, piece: Piece, scale: float) -> tuple[Tensor, Tensor]:
+    (batch, heads, rows, dim), kv_heads, bias = q.shape, k.shape[1], piece.bias
+    # In decoding, the query heads of a KV head become rows, so that its keys are read once.
+    grouped = rows == 1 and heads != kv_heads and (bias is None or bias.shape[1] == 1)
+    if grouped:
+        q = q.reshape(batch, kv_heads, -1, dim)
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, 0.0, piece.causal, attn_mask=bias, scale=scale
+    )
+    if int(lse.count_nonzero()) != lse.numel():
+        _mend_blank_rows(q, k, piece, scale, out, lse)
+    if grouped:
+        return out.reshape(batch, heads, 1, dim), lse.reshape(batch, heads, 1)
+    return out, lse
+
+
+def _mend_blank_rows(
+    q: Tensor, k: Tensor, piece: Piece, scale: float, out: Tensor, lse: Tensor
+) -> None:
+    """The kernel gives zeros and an LSE of 0 both for an empty row and for one of NaN scores.
+
+    The first key that the row sees, if any, tells those apart from each other and from a true 0.
+    """
+    batch, head, row = (lse == 0).nonzero(as_tuple=True)
+    key, score = torch.zeros_like(row), torch.zeros_like(row, dtype=lse.dtype)
+    if piece.bias is not None:
+        first = (piece.bias != -math.inf).view(torch.uint8).argmax(3, keepdim=True)
+        key = first.squeeze(3).expand(lse.shape)[batch, head, row]
+        score = piece.bias.gather(3, first).squeeze(3).expand(lse.shape)[batch, head, row]
+    seen = (score != -math.inf) & ((key <= row) | (not piece.causal))
+    lse[batch[~seen], head[~seen], row[~seen]] = -math.inf
+    batch, head, row, key, score = (values[seen] for values in (batch, head, row, key, score))
+    keys = k[batch, head // (q.shape[1] // k.shape[1]), key]
+    lost = ~(score + scale * (q[batch, head, row].to(lse.dtype) * keys).sum(1)).isfinite()
+    out[batch[lost], head[lost], row[lost]] = math.nan
+    lse[batch[lost], head[lost], row[lost]] = math.nan
+
+
+def _roundings(q: Tensor, k: Tensor) -> int:
+    """How often the kernel adds to a gradient, which it keeps in the inputs' dtype."""
+    rows = q.shape[2]
+    row_tiles = -(-rows // (256 if rows >= 768 else 64 if rows >= 192 else 32))
+    return max(q.shape[1] // k.shape[1] * row_tiles, k.shape[2] // 512)
+
+
+def backward(call: BackwardCall) -> Gradients:
+    inputs = call.forward
+    q, k, v, out, d_out = _operands(inputs.q, inputs.k, inputs.v, call.out, call.d_out)
+    if q.itemsize == 2 and _roundings(q, k) > _MOST_ROUNDINGS:
+        q, k, v, out, d_out = q.float(), k.float(), v.float(), out.float(), d_out.float()
+    lse = call.lse.masked_fill(call.lse == -math.inf, 0)
+    sums = None
+    for rows, keys, causal, bias in pieces(inputs):
+        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *(_part(d_out, rows), _part(q, rows), _part(k, keys), _part(v, keys)),
+            *(_part(out, rows), _part(lse, rows), 0.0, causal),
+            attn_mask=bias,
+            scale=inputs.scale,
+        )
+        if len(rows) == q.shape[2] and len(keys) == k.shape[2]:
+            sums = found
+            break
+        sums = sums or [torch.zeros_like(tensor, dtype=lse.dtype) for tensor in (q, k, v)]
+        for total, part, span in zip(sums, found, (rows, keys, keys), strict=True):
+            _part(total, span).add_(part)
+    d_q, d_k, d_v = sums or map(torch.zeros_like, (q, k, v))
+    return Gradients(
+        q=unpadded(d_q, inputs.q), k=unpadded(d_k, inputs.k), v=unpadded(d_v, inputs.v)
+    )
