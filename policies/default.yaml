@@ -7,6 +7,7 @@ extends:
   - gfx90a
   - gfx942
   - gfx950
+  - cdna
   - sm90
   - triton-serving
   - triton
