@@ -5,7 +5,7 @@ from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
-from attnkit.errors import KernelError
+from attnkit.errors import CompileError
 
 PINNED = "0.17.1"
 """The emulator has executed what this version compiles, so no other is used."""
@@ -27,14 +27,14 @@ def run_tool(*arguments: str, folder: Path) -> str:
     # Importing the package is not needed, and would not say where its program is.
     spec = util.find_spec("ziglang")
     if toolchain_problem() or spec is None or spec.origin is None:
-        raise KernelError(f"the hip backend cannot compile: {toolchain_problem()}")
+        raise CompileError(f"the hip backend cannot compile: {toolchain_problem()}")
     command = [str(Path(spec.origin).with_name("zig")), *arguments]
     try:
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     except OSError as error:
-        raise KernelError(f"could not run {command[0]}: {error}") from error
+        raise CompileError(f"could not run {command[0]}: {error}") from error
     if result.returncode:
-        raise KernelError(f"{' '.join(arguments)} failed:\n{result.stderr[:6000]}")
+        raise CompileError(f"{' '.join(arguments)} failed:\n{result.stderr[:6000]}")
     return result.stdout
 
 
