@@ -1,0 +1,79 @@
+"""Native kernels for NVIDIA Hopper, compiled at first use."""
+
+import sys
+from functools import cache
+
+from attnkit.backends.common.op_table import Op, TableBackend
+from attnkit.backends.cuda import backward_passes, forward
+from attnkit.backends.cuda.compiler import nvrtc_version
+from attnkit.backends.cuda.launcher import Launcher, fastest_launcher
+from attnkit.dispatch.capability import Capability, Exclusion
+from attnkit.dispatch.device import Device
+
+_FEATURES = (
+    *("causal", "window", "q_offset", "nonpositive_scale", "softcap", "alibi", "sinks"),
+    *("mask", "padding_mask", "float_mask", "mask_scale", "mask_grad", "dropout", "dropout_seed"),
+    *("gqa", "value_dim", "lse", "varlen", "grad", "deterministic"),
+)
+_SIZES = {
+    "head_dim": range(8, 257, 8),
+    "value_dim": range(8, 257, 8),
+    "q_len": range(2**28 + 1),
+    "kv_len": range(2**28 + 1),
+}
+
+
+def _dense(*exclusions: Exclusion) -> Capability:
+    return Capability(
+        dtypes=("float16", "bfloat16"),
+        features=_FEATURES,
+        archs=("sm90",),
+        sizes=_SIZES,
+        alignment=16,
+        exclusions=exclusions,
+    )
+
+
+OPS = {
+    "forward": Op(
+        capability=_dense(), variants=forward.variants, builder=f"{__name__}.forward:Forward"
+    ),
+    "backward": Op(
+        capability=_dense(
+            Exclusion(
+                has=("mask_grad", "deterministic"), reason="sums the mask's gradient with atomics"
+            ),
+            Exclusion(has=("mask_grad", "softcap"), reason="has no mask gradient under a softcap"),
+        ),
+        variants=backward_passes.variants,
+        builder=f"{__name__}.backward:Backward",
+    ),
+}
+
+
+@cache
+def _missing_compiler() -> str | None:
+    try:
+        version = nvrtc_version()
+    except Exception as error:
+        return f"NVRTC did not load ({error}): install torch's CUDA build, which brings it"
+    return None if version >= (12, 4) else "needs NVRTC 12.4 or later: install a newer torch"
+
+
+class CudaBackend(TableBackend):
+    name = "cuda"
+
+    def unavailable(self, device: Device) -> str | None:
+        if device.arch != "sm90":
+            return f"needs an NVIDIA Hopper GPU (sm90), not {device.arch}"
+        if not device.present:
+            return None
+        return _missing_compiler() if sys.platform == "linux" else "runs on Linux only"
+
+    def note(self, device: Device) -> str:
+        if fastest_launcher() is Launcher:
+            return "Python launcher (reinstall with a C++ compiler for the faster one)"
+        return "compiled launcher"
+
+
+backend = CudaBackend(OPS)

@@ -1,0 +1,110 @@
+"""A dense or packed call as the parameters of csrc/cuda/arguments.cuh."""
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.common.dropout import threshold
+from attnkit.backends.common.scores import score_scale
+from attnkit.backends.cuda.runtime import Gpu
+from attnkit.backends.cuda.structs import Struct
+from attnkit.dispatch.calls import ForwardCall
+
+SHAPE = Struct(
+    "Shape",
+    "q_offsets:P k_offsets:P batch:i heads:i group:i q_len:i kv_len:i q_offset:i bottom_right:i "
+    "left:i right:i",
+)
+SCHEDULE = Struct(
+    "Schedule", "counter:P order.heads:i order.tiles:i order.section:i heads_per_batch:i paired:i"
+)
+SCORING = Struct(
+    "Scoring",
+    "slopes:P sinks:P seed:P slope_batch_stride:i slope_head_stride:i scale.inner:f scale.outer:f "
+    "scale.unit:f scale.natural:f drop_threshold:I keep_factor:f",
+)
+ROWS = Struct("Rows", "data:P batch_stride:q head_stride:q row_stride:q width:i")
+MASK = Struct(
+    "Mask", "entries:P head_scales:P batch_stride:q head_stride:q row_stride:q key_stride:q type:i"
+)
+MASK_TILES = Struct(
+    "MaskTiles", "states:P bits:P batch_stride:i head_stride:i own_stride:i streamed_stride:i"
+)
+ROW_SCRATCH = Struct("RowScratch", "pairs:P d_query:P rows_per_head:i granule:i")
+STRUCTS = (SHAPE, SCHEDULE, SCORING, ROWS, MASK, MASK_TILES, ROW_SCRATCH)
+
+_MASK_TYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def tile_count(call: ForwardCall, length: int, rows: int) -> int:
+    """The tiles of an axis. A packed one has the slots that csrc/common/segments.h describes."""
+    if call.cu_seqlens_q is None:
+        return -(-length // rows)
+    return length // rows + call.cu_seqlens_q.numel() + 1
+
+
+def pack_shape(call: ForwardCall) -> bytes:
+    batch, heads, q_len, _ = call.q.shape
+    _, kv_heads, kv_len, _ = call.k.shape
+    offsets = call.cu_seqlens_q
+    return SHAPE.pack(
+        address(offsets),
+        address(call.cu_seqlens_k),
+        batch if offsets is None else offsets.numel() - 1,
+        heads,
+        heads // kv_heads,
+        q_len,
+        kv_len,
+        call.q_offset or 0,
+        call.q_offset is None,
+        *call.reach,
+    )
+
+
+def pack_scoring(call: ForwardCall, base2: bool) -> bytes:
+    slopes = call.alibi_slopes
+    return SCORING.pack(
+        address(slopes),
+        address(call.sinks),
+        address(call.seed),
+        *((0, 0) if slopes is None else slopes.stride()),
+        *score_scale(call.scale, call.softcap, base2),
+        threshold(call.dropout_p) if call.dropout_p else 0,
+        1 / (1 - call.dropout_p),
+    )
+
+
+def pack_rows(tensor: Tensor) -> bytes:
+    return ROWS.pack(tensor.data_ptr(), *tensor.stride()[:3], tensor.shape[3])
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    return [
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+
+
+def pack_mask(mask: Tensor | None, head_scales: Tensor | None = None) -> bytes:
+    if mask is None:
+        return MASK.zeros
+    kind = _MASK_TYPES.index(mask.dtype)
+    return MASK.pack(mask.data_ptr(), address(head_scales), *broadcast_strides(mask), kind)
+
+
+def tensor_map(gpu: Gpu, tensor: Tensor, rows: int, packed: bool) -> bytes:
+    """The descriptor through which `load_tile` reads tiles of `rows` rows."""
+    if not packed:
+        return gpu.launcher.tensor_map(tensor.data_ptr(), 2, tensor.shape, tensor.stride(), rows)
+    _, heads, tokens, dim = tensor.shape
+    head_stride, stride = tensor.stride(1), tensor.stride(2) if tokens > 1 else 0
+    # The map starts one tile before the tensor; `load_tile` adds that much to every address.
+    return gpu.launcher.tensor_map(
+        tensor.data_ptr() - 2 * rows * stride,
+        2,
+        (tokens + 1, heads, rows, dim),
+        (stride, head_stride, stride, 1),
+        rows,
+    )

@@ -1,0 +1,101 @@
+"""Which passes make up a backward, and with what tiles.
+
+A thread's registers hold the sums of its pass beside a tile of S and of dP. Where dK and dV do not
+fit together, dV gets a pass of its own. dQ is fused into the dK pass, or has its own as well.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+from attnkit.backends.cuda.passes import GROUP_ROWS, SCHEDULES, Tiling, padded_dims, tile_bytes
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.problem import Problem
+
+_TILE_REGISTERS = 208
+_BARRIER_BYTES = 1024
+_STAGING_BYTES_PER_ROW = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassShape:
+    """One launch of csrc/cuda/backward.cu."""
+
+    tiling: Tiling
+    score_gradient: bool
+    value_gradient: bool
+    fused: bool
+    staged_sums: bool
+
+
+def _shape(
+    problem: Problem, own: int, streamed: int, prefetch: bool, gradients: str
+) -> PassShape | None:
+    """The pass that computes `gradients`, some of "qkv", or None if it does not fit the chip."""
+    head_dim, value_dim = padded_dims(problem)
+    owns_keys, score, value = gradients != "q", gradients != "v", "v" in gradients
+    fused = owns_keys and "q" in gradients
+    sums = (head_dim * score + value_dim * value) // 2
+    if sums + streamed // 2 * (1 + score) + streamed // 4 * (not score) > _TILE_REGISTERS:
+        return None
+
+    fixed = tile_bytes(own, head_dim, value_dim * score) + 2 * tile_bytes(own, streamed) * fused
+    stage = tile_bytes(streamed, head_dim, value_dim) + 8 * streamed
+    staging = own * _STAGING_BYTES_PER_ROW
+    for stages, staged in product(
+        (3, 2) if prefetch else (1,), (True, False) if fused else (False,)
+    ):
+        size = -(-(fixed + stages * stage + staging * staged + _BARRIER_BYTES) // 1024) * 1024
+        if size <= problem.device.shared_memory:
+            return PassShape(
+                tiling=Tiling(
+                    own=own,
+                    streamed=streamed,
+                    stages=stages,
+                    shared_bytes=size,
+                    owns_keys=owns_keys,
+                ),
+                score_gradient=score,
+                value_gradient=value,
+                fused=fused,
+                staged_sums=staged,
+            )
+    return None
+
+
+def pass_shapes(problem: Problem, knobs: Knobs) -> list[PassShape] | None:
+    """The passes for these knobs, which describe the dK pass. The others take the widest tile."""
+    rows, keys, prefetch = int(knobs["block_m"]), int(knobs["block_n"]), bool(knobs["prefetch"])
+    fused = knobs["backward"] == "fused"
+    if fused and rows % GROUP_ROWS:
+        return None
+
+    def widest(gradients: str, *widths: int) -> PassShape | None:
+        fitting = (_shape(problem, keys, width, prefetch, gradients) for width in widths)
+        return next(filter(None, fitting), None)
+
+    main = "qk" if fused else "k"
+    shapes = [widest(main + "v", rows)]
+    if shapes == [None] and sum(padded_dims(problem)) > 256:
+        # Its tiles must divide the granule of the row scratch, or be divided by the dK pass's.
+        shapes = [widest(main, rows), widest("v", *(n for n in (2 * rows, rows) if n <= 128))]
+    if not fused:
+        shapes.append(widest("q", 128, 96, 64, 48, 32))
+    found = [shape for shape in shapes if shape]
+    return found if len(found) == len(shapes) else None
+
+
+def variants(problem: Problem) -> list[Knobs]:
+    forms = ("split",) if "deterministic" in problem.features else ("fused", "split")
+    candidates: list[Knobs] = [
+        {
+            "block_m": rows,
+            "block_n": keys,
+            "prefetch": prefetch,
+            "backward": form,
+            "schedule": order,
+        }
+        for prefetch, keys, form, rows, order in product(
+            (True, False), (128, 64), forms, (128, 64, 48, 32), SCHEDULES
+        )
+    ]
+    return [knobs for knobs in candidates if pass_shapes(problem, knobs)]

@@ -1,0 +1,94 @@
+"""Specialises a kernel's source and compiles it with NVRTC, through the disk cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from attnkit.backends.common.sources import read_sources
+from attnkit.backends.cuda.structs import Struct
+from attnkit.backends.cuda.wgmma import wgmma_source
+from attnkit.dispatch.disk_cache import cached
+from attnkit.errors import CompileError
+
+ELEMENTS = {"float16": "Float16", "bfloat16": "BFloat16"}
+
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "-default-device", "--ptxas-options=-v")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """One specialisation of a source file below `csrc`, which sees it as `struct Config`."""
+
+    path: str
+    dtype: str
+    constants: Mapping[str, int | bool]
+    """In Python's spelling: `head_dim` becomes `Config::kHeadDim`."""
+    matmul_widths: Sequence[int] = ()
+    structs: Sequence[Struct] = ()
+    """The parameters that the host packs. The compile fails if their layout differs."""
+
+    def source(self) -> str:
+        element = ELEMENTS[self.dtype]
+        members = "".join(
+            f"  static constexpr {type(value).__name__} "
+            f"k{name.title().replace('_', '')} = {str(value).lower()};\n"
+            for name, value in self.constants.items()
+        )
+        return (
+            '#include "cuda/hopper.cuh"\nnamespace attnkit {\n'
+            f"struct Config {{\n  using Element = {element};\n{members}}};\n"
+            f'{wgmma_source(element, self.matmul_widths)}}}\n#include "{self.path}"\n'
+            f"namespace attnkit {{\n{''.join(struct.assertions() for struct in self.structs)}}}\n"
+        )
+
+
+def nvrtc_version() -> tuple[int, int]:
+    """Raises whatever `cuda-bindings` raises if it or NVRTC is missing."""
+    from cuda.bindings import nvrtc
+
+    major, minor = _checked(nvrtc.nvrtcVersion())
+    return major, minor
+
+
+def cubin(program: Program) -> bytes:
+    """The compiled program, from the disk cache if it is there."""
+    key = [program.source(), *read_sources(program.path).values(), *_OPTIONS, str(nvrtc_version())]
+    return cached("cuda", key, lambda: compile_program(program)[0])
+
+
+def compile_program(program: Program) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log with its count of registers and spills."""
+    from cuda.bindings import nvrtc
+
+    headers = read_sources(program.path)
+    (handle,) = _checked(
+        nvrtc.nvrtcCreateProgram(
+            program.source().encode(),
+            b"program.cu",
+            len(headers),
+            [text.encode() for text in headers.values()],
+            [path.encode() for path in headers],
+        )
+    )
+
+    def fetch(size: Any, copy: Any) -> bytes:
+        buffer = bytearray(*_checked(size(handle)))
+        _checked(copy(handle, buffer))
+        return bytes(buffer)
+
+    try:
+        options = [option.encode() for option in _OPTIONS]
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        raw_log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw_log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CompileError(f"NVRTC could not compile {program.path}:\n{log}")
+        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    if returned[0]:
+        raise CompileError(f"NVRTC failed with {returned[0].name}")
+    return returned[1:]

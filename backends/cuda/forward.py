@@ -1,0 +1,98 @@
+"""The variants of the forward kernel, and its launch."""
+
+from itertools import product
+
+from torch import Tensor
+
+from attnkit.backends.cuda.arguments import (
+    address,
+    pack_mask,
+    pack_rows,
+    pack_scoring,
+    pack_shape,
+    tensor_map,
+)
+from attnkit.backends.cuda.passes import SCHEDULES, Pass, Tiling, padded_dims, tile_bytes
+from attnkit.backends.cuda.runtime import gpu_at
+from attnkit.backends.cuda.structs import POINTER
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.problem import Problem
+
+# What a thread has for tiles by `block_m`, once addresses and the softmax have had their share.
+_TILE_REGISTERS = {128: 204, 192: 132, 64: 204}
+_FEATURE_REGISTERS = {"dropout": 12, "float_mask": 12}
+_BARRIER_BYTES = 1024
+
+
+def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
+    tiles = padded_dims(problem)[1] // 2 + block_n // 2 + block_n // 4
+    features = sum(_FEATURE_REGISTERS.get(feature, 0) for feature in problem.features)
+    return _TILE_REGISTERS[block_m] - tiles - features
+
+
+def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling:
+    head_dim, value_dim = padded_dims(problem)
+    stages = 2 if prefetch else 1
+    tiles = tile_bytes(block_m, head_dim) + stages * tile_bytes(block_n, head_dim, value_dim)
+    return Tiling(own=block_m, streamed=block_n, stages=stages, shared_bytes=tiles + _BARRIER_BYTES)
+
+
+def variants(problem: Problem) -> list[Knobs]:
+    # A row of a mask tile must fit one word for each lane.
+    widths = (128, 96, 80, 64, 32) if "mask" in problem.features else (128, 96, 80, 64, 176, 32)
+    return [
+        {"block_m": block_m, "block_n": block_n, "prefetch": prefetch, "schedule": schedule}
+        for prefetch, block_m, block_n in product((True, False), _TILE_REGISTERS, widths)
+        if _tiling(problem, block_m, block_n, prefetch).shared_bytes <= problem.device.shared_memory
+        and _spare_registers(problem, block_m, block_n) >= 0
+        for schedule in SCHEDULES
+    ]
+
+
+def _needs_base2(features: frozenset[str]) -> bool:
+    """See `ScoreScale`. Without it ALiBi needs a causal call whose distances are modest."""
+    if "alibi" in features and ("causal" not in features or "q_offset" in features):
+        return True
+    return not features.isdisjoint(("float_mask", "nonpositive_scale"))
+
+
+class Forward:
+    """The forward kernel for one kind of problem."""
+
+    def __init__(self, problem: Problem, knobs: Knobs) -> None:
+        block_m, block_n = int(knobs["block_m"]), int(knobs["block_n"])
+        query_registers = padded_dims(problem)[0] // 4
+        self._pass = Pass(
+            problem,
+            _tiling(problem, block_m, block_n, bool(knobs["prefetch"])),
+            paired=knobs["schedule"] == "paired",
+            base2=_needs_base2(problem.features),
+            constants={
+                "query_in_registers": _spare_registers(problem, block_m, block_n) >= query_registers
+            },
+        )
+
+    def __call__(self, call: ForwardCall) -> tuple[Tensor, Tensor | None]:
+        run, q = self._pass, call.q
+        gpu = gpu_at(q.get_device())
+        mask_tiles, _scanned = run.scan_mask(gpu, call.mask)
+        blocks, schedule, _counter = run.schedule(gpu, call, q.shape[1])
+        out = call.new_output()
+        lse = call.new_lse() if call.needs_lse else None
+        run.function.launch(
+            gpu,
+            blocks,
+            run.threads,
+            tensor_map(gpu, q, run.tiling.own, run.packed),
+            tensor_map(gpu, call.k, run.tiling.streamed, run.packed),
+            tensor_map(gpu, call.v, run.tiling.streamed, run.packed),
+            pack_shape(call),
+            schedule,
+            pack_scoring(call, run.base2),
+            pack_mask(call.mask, call.mask_scale),
+            mask_tiles,
+            pack_rows(out),
+            POINTER(address(lse)),
+        )
+        return out, lse

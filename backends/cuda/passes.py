@@ -1,0 +1,125 @@
+"""What the forward and backward kernels share on the host: specialisation, schedule, launch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from attnkit.backends.cuda.arguments import MASK_TILES, SCHEDULE, STRUCTS, address, tile_count
+from attnkit.backends.cuda.compiler import Program
+from attnkit.backends.cuda.mask_scan import MaskScan
+from attnkit.backends.cuda.runtime import Function, Gpu
+from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.problem import Problem
+
+GROUP_ROWS = 64
+GROUP_THREADS = 128
+SCHEDULES = ("tiles", "paired")
+
+OVERRIDES: dict[str, int | bool] = {}
+
+
+def padded_dims(problem: Problem) -> tuple[int, int]:
+    """The head dims that the kernel computes with. TMA fills the extra channels with zeros."""
+    return -(-problem.head_dim // 32) * 32, -(-problem.value_dim // 32) * 32
+
+
+def tile_bytes(rows: int, *dims: int) -> int:
+    """The shared memory of one tile for each of `dims`."""
+    return sum(rows * -(-dim // 64) * 128 for dim in dims)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """A block keeps `own` rows of queries or keys, and streams tiles of the other axis."""
+
+    own: int
+    streamed: int
+    stages: int
+    shared_bytes: int
+    owns_keys: bool = False
+
+
+class Pass:
+    """One launch of a persistent kernel, and the mask scan before it."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        tiling: Tiling,
+        *,
+        paired: bool,
+        base2: bool,
+        constants: Mapping[str, int | bool],
+    ) -> None:
+        features = problem.features
+        head_dim, value_dim = padded_dims(problem)
+        self.tiling = tiling
+        self.base2 = base2
+        self.packed = "varlen" in features
+        self._paired = paired
+        self._uneven = not features.isdisjoint(("causal", "window", "mask", "varlen"))
+        self._streamed_row_bytes = 2 * (head_dim + value_dim)
+        program = Program(
+            path=f"cuda/{problem.op}.cu",
+            dtype=problem.dtype,
+            constants={
+                "head_dim": head_dim,
+                "value_dim": value_dim,
+                "own_rows": tiling.own,
+                "streamed_rows": tiling.streamed,
+                "stages": tiling.stages,
+                "shared_bytes": tiling.shared_bytes,
+                "owns_keys": tiling.owns_keys,
+                "packed": self.packed,
+                "base2": base2,
+                "hold": True,
+                "producer_registers": 32 if tiling.own == 192 else 24,
+                **{f: f in features for f in ("softcap", "alibi", "mask", "float_mask", "dropout")},
+                **constants,
+                **OVERRIDES,
+            },
+            matmul_widths=(tiling.streamed, head_dim, value_dim, 64),
+            structs=STRUCTS,
+        )
+        self.function = Function(program, f"attnkit_{problem.op}", tiling.shared_bytes)
+        self.threads = (tiling.own // GROUP_ROWS + 1) * GROUP_THREADS
+        self.scan = (
+            MaskScan(tiling.own, tiling.streamed, tiling.owns_keys, "float_mask" in features)
+            if "mask" in features
+            else None
+        )
+
+    def scan_mask(self, gpu: Gpu, mask: Tensor | None) -> tuple[bytes, Tensor | None]:
+        """The packed `MaskTiles`, and memory to hold until the launch."""
+        if self.scan is None or mask is None:
+            return MASK_TILES.zeros, None
+        return self.scan(gpu, mask)
+
+    def schedule(self, gpu: Gpu, call: ForwardCall, heads: int) -> tuple[int, bytes, Tensor | None]:
+        """The grid, the packed `Schedule` for `heads` a batch, and memory to hold until the launch."""
+        batch, q_heads, q_len, _ = call.q.shape
+        _, kv_heads, kv_len, _ = call.k.shape
+        owns_keys = self.tiling.owns_keys
+        tiles = tile_count(call, kv_len if owns_keys else q_len, self.tiling.own)
+        all_heads = batch * heads
+        count = all_heads * (-(-tiles // 2) if self._paired else tiles)
+        if count <= gpu.units:
+            return count, SCHEDULE.pack(0, all_heads, tiles, all_heads, heads, self._paired), None
+        counter, section = None, 1
+        if self._uneven and not self._paired:
+            counter = gpu.scratch(4)
+            gpu.launcher.zero(counter.data_ptr(), 1, gpu.stream())
+            streamed_rows = q_len * q_heads // heads if owns_keys else kv_len
+            sharing = 1 if owns_keys else heads // kv_heads
+            section = _section(all_heads, sharing, streamed_rows * self._streamed_row_bytes, gpu)
+        packed = SCHEDULE.pack(address(counter), all_heads, tiles, section, heads, self._paired)
+        return gpu.units, packed, counter
+
+
+def _section(heads: int, sharing: int, streamed_bytes: int, gpu: Gpu) -> int:
+    """How many heads to interleave, where runs of `sharing` heads stream the same bytes."""
+    # Each half of the L2 cache keeps its own copy of what both halves read.
+    fitting = max(gpu.l2_bytes // 3 // streamed_bytes, 1)
+    runs = heads // sharing
+    return -(-runs // -(-runs // fitting)) * sharing

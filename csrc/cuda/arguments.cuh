@@ -1,0 +1,93 @@
+// What the host passes to the dense kernels. backends/cuda/arguments.py packs these, and every
+// compile checks its idea of their layout against this one.
+#pragma once
+#include "common/schedule.h"
+#include "common/scores.h"
+
+namespace attnkit {
+
+struct Shape {
+  const int *q_offsets, *k_offsets; // of packed sequences
+  int batch, heads, group;          // `group` query heads share a KV head
+  int q_len, kv_len;                // token counts when packed
+  int q_offset, bottom_right;       // bottom_right adds each sequence's kv_len - q_len
+  int left, right;
+};
+
+struct Schedule {
+  int *counter; // starts at 0. Without one, blocks take every gridDim.x-th tile
+  TileOrder order;
+  int heads_per_batch, paired;
+};
+
+struct Scoring {
+  const float *slopes, *sinks;
+  const u64 *seed;
+  int slope_batch_stride, slope_head_stride;
+  ScoreScale scale;
+  u32 drop_threshold;
+  float keep_factor;
+};
+
+// A (batch, head, row, channel) tensor of 16-bit elements.
+struct Rows {
+  u16 *data;
+  i64 batch_stride, head_stride, row_stride;
+  int width;
+
+  DEVICE u16 *at(int batch, int head, int row) const {
+    return data + batch * batch_stride + head * head_stride + row * row_stride;
+  }
+};
+
+enum class MaskType : int { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+// A mask tensor or its gradient. A broadcast axis has stride 0.
+struct Mask {
+  void *entries;
+  const float *head_scales;
+  i64 batch_stride, head_stride, row_stride, key_stride;
+  MaskType type;
+
+  DEVICE i64 index(int batch, int head, int row, int key) const {
+    return batch * batch_stride + head * head_stride + row * row_stride + key * key_stride;
+  }
+};
+
+// What the scan found in each tile of a mask. A kernel's block owns a tile of one axis, and
+// streams the other. A broadcast axis has stride 0.
+struct MaskTiles {
+  u8 *states;
+  void *bits;
+  int batch_stride, head_stride, own_stride, streamed_stride;
+};
+
+// Tile states, and the flags of a step.
+constexpr int kVisible = 1; // some entry is not hidden
+constexpr int kHoles = 2;   // some entry is hidden: see the tile's bits
+constexpr int kBiased = 4;  // some visible entry adds to its score
+constexpr int kBandEdge = 8;
+
+// A tile's bits are one word for each row and quad lane, with a bit for each of the lane's slots.
+template <bool kNarrow> struct MaskWordOf {
+  using Type = u32;
+};
+template <> struct MaskWordOf<true> {
+  using Type = u16;
+};
+template <int kColumns> using MaskWord = typename MaskWordOf<kColumns <= 64>::Type;
+
+// What the backward pass keeps for two neighbouring rows.
+struct alignas(16) RowPair {
+  float lse[2];   // in base 2, and +inf for a row that is empty or absent
+  float delta[2]; // sum(out * d_out) - d_lse
+};
+
+// Scratch of the backward pass. Each sequence's rows start at a multiple of `granule`.
+struct RowScratch {
+  RowPair *pairs;
+  float4 *d_query; // float32 sums of the fused form, in 64x64 register tiles
+  int rows_per_head, granule;
+};
+
+} // namespace attnkit

@@ -1,0 +1,299 @@
+// Every pass of the backward: a block keeps one pair of tiles and streams the other pair past it.
+//
+//   owns      resident   streamed   S       dP       kScoreGradient   kValueGradient   kFused
+//   keys      K, V       Q, dO      K Q^T   V dO^T   dK += dS Q       dV += P dO       dQ += dS^T K
+//   queries   Q, dO      K, V       Q K^T   dO V^T   dQ += dS K
+//
+// "Head" tiles (Q, K) have kHeadDim columns and "value" tiles (V, dO) have kValueDim.
+#include "cuda/query_gradient.cuh"
+#include "cuda/tile_gradients.cuh"
+
+namespace attnkit {
+
+using Element = Config::Element;
+constexpr int kGroups = Config::kOwnRows / kGroupRows, kStages = Config::kStages;
+constexpr int kStreamed = Config::kStreamedRows;
+
+struct Arguments {
+  const TensorMap &own_head, &own_value, &streamed_head, &streamed_value;
+  const Shape &shape;
+  const Schedule &schedule;
+  const Scoring &scoring;
+  const Mask &mask, &d_mask;
+  const MaskTiles &mask_tiles;
+  const RowScratch &scratch;
+  const Rows &d_head, &d_value;
+  float scale;
+};
+
+using OwnHeadTile = SharedTile<Config::kOwnRows, Config::kHeadDim>;
+using OwnValueTile = SharedTile<Config::kOwnRows, Config::kValueDim>;
+using FusedGradient = QueryGradient<Element, OwnHeadTile, kStreamed, Config::kStagedSums>;
+
+struct Shared {
+  OwnHeadTile own_head;
+  [[no_unique_address]] Buffers<OwnValueTile, Config::kScoreGradient> own_value;
+  SharedTile<kStreamed, Config::kHeadDim> head[kStages];
+  SharedTile<kStreamed, Config::kValueDim> value[kStages];
+  [[no_unique_address]] Buffers<FusedGradient::Room, Config::kFused> fused;
+  RowPair rows[kStages][kStreamed / 2];
+  Step steps[kStages];
+  WorkQueue queue;
+  Pipeline<1> own_pipeline;
+  Pipeline<kStages> pipeline;
+  Pipeline<2> fused_pipeline;
+};
+static_assert(sizeof(Shared) <= Config::kSharedBytes);
+
+class Producer {
+public:
+  DEVICE Producer(const Arguments &arguments, Shared &shared) : in_(arguments), shared_(shared) {}
+
+  DEVICE void run() {
+    // A block that owns keys serves several query heads: a whole group, or a share of one.
+    const int heads = u32(in_.shape.heads) / in_.schedule.heads_per_batch;
+    for_each_work(in_.shape, in_.schedule, [&](Work &found) {
+      const int first_head = found.head * heads, kv_head = u32(first_head) / in_.shape.group;
+#pragma unroll 1
+      for (int head = first_head; head < first_head + heads; ++head)
+        found.steps += Steps(found, in_.mask_tiles, head).count();
+      const Work &work = shared_.queue.push(work_at_, found);
+      bool resident = false;
+#pragma unroll 1
+      for (int head = first_head; head < first_head + heads; ++head)
+        Steps(work, in_.mask_tiles, head).for_each([&](const Step &step) {
+          load_streamed(work, kv_head, step);
+          if (!resident)
+            load_own(work, kv_head);
+          resident = true;
+        });
+    });
+    shared_.queue.close(work_at_);
+  }
+
+private:
+  template <bool kKeys, class Tile>
+  DEVICE static void load(Tile &tile, const TensorMap &map, Barrier &done, const Work &work,
+                          int head, int kv_head, int first) {
+    if constexpr (kKeys)
+      load_key_rows(tile, map, done, work, kv_head, first);
+    else
+      load_query_rows(tile, map, done, work, head, first);
+  }
+
+  DEVICE void load_own(const Work &work, int kv_head) {
+    constexpr bool kKeys = Config::kOwnsKeys, kBoth = Config::kScoreGradient;
+    Barrier &full = shared_.own_pipeline.acquire(own_at_);
+    if (elect_one()) {
+      full.arrive_expecting(sizeof(OwnHeadTile) + kBoth * sizeof(OwnValueTile));
+      load<kKeys>(shared_.own_head, in_.own_head, full, work, work.head, kv_head, work.first);
+      if constexpr (kBoth)
+        load<kKeys>(shared_.own_value[0], in_.own_value, full, work, work.head, kv_head,
+                    work.first);
+    }
+    own_at_.advance();
+  }
+
+  DEVICE void load_streamed(const Work &work, int kv_head, const Step &step) {
+    constexpr bool kKeys = !Config::kOwnsKeys;
+    constexpr int kRowBytes = kKeys ? 0 : sizeof(shared_.rows[0]);
+    Barrier &full = shared_.pipeline.acquire(at_);
+    if (elect_one()) {
+      const int stage = at_.stage, first = step.first;
+      shared_.steps[stage] = step;
+      full.arrive_expecting(sizeof(shared_.head[0]) + sizeof(shared_.value[0]) + kRowBytes);
+      load<kKeys>(shared_.head[stage], in_.streamed_head, full, work, step.head, kv_head, first);
+      load<kKeys>(shared_.value[stage], in_.streamed_value, full, work, step.head, kv_head, first);
+      if constexpr (!kKeys) {
+        const u64 row = work.scratch_row(in_.shape, in_.scratch, step.head) + first;
+        bulk_load(shared_.rows[stage], in_.scratch.pairs + row / 2, kRowBytes, full);
+      }
+    }
+    at_.advance();
+  }
+
+  const Arguments &in_;
+  Shared &shared_;
+  Cursor<2> work_at_;
+  Cursor<1> own_at_;
+  Cursor<kStages> at_;
+};
+
+class Consumer {
+public:
+  DEVICE Consumer(const Arguments &arguments, Shared &shared, int group)
+      : in_(arguments), shared_(shared), group_(group), turns_(group),
+        fused_(shared.fused[0], shared.fused_pipeline, shared.own_head, group) {}
+
+  DEVICE void run() {
+    shared_.queue.drain([&](const Work &work, int steps) {
+      d_head_.clear();
+      d_value_.clear();
+      if (steps > 0)
+        accumulate(work, steps);
+      if constexpr (Config::kScoreGradient)
+        store(work, d_head_, in_.scale, in_.d_head);
+      if constexpr (Config::kValueGradient)
+        store(work, d_value_, in_.scoring.keep_factor, in_.d_value);
+    });
+    fused_.drain();
+  }
+
+private:
+  DEVICE void accumulate(const Work &work, int steps) {
+    if constexpr (!Config::kOwnsKeys)
+      load_own_row_terms(work);
+    shared_.own_pipeline.wait(own_at_);
+    if constexpr (Config::kFused)
+      step<false>(work);
+#pragma unroll 1
+    for (int left = steps - Config::kFused; left > 0; --left)
+      step<Config::kFused>(work);
+    if constexpr (Config::kFused) {
+      SumBlock partial;
+      fused_.wait();
+      fused_.start(partial);
+      fused_.finish<0>(partial, in_.scratch.d_query, previous_row_);
+    }
+    shared_.own_pipeline.release(own_at_);
+    own_at_.advance();
+  }
+
+  // With kPreviousQuery, also finishes the fused dQ of the step before.
+  template <bool kPreviousQuery> DEVICE void step(const Work &work) {
+    constexpr bool kScore = Config::kScoreGradient, kValue = Config::kValueGradient;
+    const auto &head = shared_.head[at_.stage];
+    const auto &value = shared_.value[at_.stage];
+    ScoreTile scores, d_scores;
+    ScoreFragments weights, d_score_fragments;
+
+    shared_.pipeline.wait(at_);
+    if (Config::kTurns == 1)
+      turns_.take();
+    if (Config::kTurns == 3)
+      turns_.take();
+    start_matmul<Element, false>(scores, own_rows(shared_.own_head), sum_columns(head));
+    if constexpr (kScore)
+      start_matmul<Element, false>(d_scores, own_rows(shared_.own_value[0]), sum_columns(value));
+    if (Config::kTurns == 1 || Config::kTurns == 3)
+      turns_.pass();
+
+    TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[at_.stage], group_);
+    rows_.streamed = shared_.rows[at_.stage];
+    finish_matmuls<kScore>(scores);
+    tile.squash(scores);
+    // The weights are worked out while dP is still running, unless dP needs the softcap's tanh.
+    if constexpr (!kScore || !Config::kSoftcap)
+      recompute_weights(tile, rows_, scores);
+    if constexpr (kScore) {
+      scores.pin();
+      if (Config::kHold)
+        shared_.pipeline.hold_order(at_);
+      finish_matmuls<0>(d_scores);
+      centre_gradients(tile, rows_, in_.scoring.keep_factor, scores, d_scores);
+      if constexpr (Config::kSoftcap)
+        recompute_weights(tile, rows_, scores);
+      FOR_EACH_SCORE (half, slot)
+        d_scores.at(half, slot) *= scores.at(half, slot);
+      if constexpr (Config::kMaskGradient)
+        add_mask_gradient(tile, in_.d_mask, d_scores);
+      d_score_fragments.round_from(d_scores);
+    }
+    if constexpr (kValue) {
+      tile.drop(scores);
+      weights.round_from(scores);
+    }
+    if constexpr (Config::kFused)
+      fused_.publish(d_score_fragments);
+
+    SumBlock partial;
+    if constexpr (kPreviousQuery)
+      fused_.wait();
+    if (Config::kTurns == 1 || Config::kTurns == 2)
+      turns_.take();
+    if constexpr (kPreviousQuery)
+      fused_.start(partial);
+    if constexpr (kValue)
+      start_matmul<Element, true>(d_value_, weights, sum_rows(value));
+    if constexpr (kScore)
+      start_matmul<Element, true>(d_head_, d_score_fragments, sum_rows(head));
+    if (Config::kTurns == 1 || Config::kTurns == 2)
+      turns_.pass();
+    if constexpr (kPreviousQuery)
+      fused_.finish<kScore + kValue>(partial, in_.scratch.d_query, previous_row_);
+    if constexpr (Config::kFused) {
+      const Step &step = shared_.steps[at_.stage];
+      previous_row_ = work.scratch_row(in_.shape, in_.scratch, step.head) + step.first;
+    }
+    wait_for_matmuls<0>();
+    if constexpr (kScore)
+      d_head_.pin();
+    if constexpr (kValue)
+      d_value_.pin();
+    shared_.pipeline.release(at_);
+    at_.advance();
+  }
+
+  template <class Tile> DEVICE Operand<Tile, false> own_rows(const Tile &tile) const {
+    return sum_columns(tile, group_ * kGroupRows);
+  }
+  DEVICE int own_row(const Work &work, int half) const {
+    return work.first + group_ * kGroupRows + thread_row(half);
+  }
+
+  DEVICE void load_own_row_terms(const Work &work) {
+    const i64 start = work.scratch_row(in_.shape, in_.scratch, work.head);
+    FOR_UNROLLED (half, 2) {
+      const u32 row = lesser(own_row(work, half), work.band.q_len - 1);
+      const RowPair &pair = in_.scratch.pairs[u64(start + row) / 2];
+      rows_.own.lse[half] = pair.lse[row % 2];
+      rows_.own.delta[half] = pair.delta[row % 2];
+    }
+  }
+
+  template <int kColumns>
+  DEVICE void store(const Work &work, Accumulator<kColumns> &sums, float factor,
+                    const Rows &to) const {
+    FOR_UNROLLED (half, 2) {
+      const int row = own_row(work, half);
+      store_row<Element>(sums, half, factor,
+                         to.at(work.tensor_batch(), work.head, work.own_start() + row),
+                         row < work.own_length() ? to.width : 0);
+    }
+  }
+
+  const Arguments &in_;
+  Shared &shared_;
+  const int group_;
+  const Turns<kGroups> turns_;
+  FusedGradient fused_;
+  Accumulator<Config::kHeadDim> d_head_;
+  Accumulator<Config::kValueDim> d_value_;
+  RowTerms rows_;
+  i64 previous_row_;
+  Cursor<1> own_at_;
+  Cursor<kStages> at_;
+};
+
+extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void attnkit_backward(
+    PARAMETER TensorMap own_head, PARAMETER TensorMap own_value, PARAMETER TensorMap streamed_head,
+    PARAMETER TensorMap streamed_value, PARAMETER Shape shape, PARAMETER Schedule schedule,
+    PARAMETER Scoring scoring, PARAMETER Mask mask, PARAMETER Mask d_mask,
+    PARAMETER MaskTiles mask_tiles, PARAMETER RowScratch scratch, PARAMETER Rows d_head,
+    PARAMETER Rows d_value, float scale) {
+  const Arguments arguments{own_head, own_value, streamed_head, streamed_value, shape,
+                            schedule, scoring,   mask,          d_mask,         mask_tiles,
+                            scratch,  d_head,    d_value,       scale};
+  Shared &shared = dynamic_shared<Shared>();
+  if (threadIdx.x == 0) {
+    shared.queue.pipeline.init(1, 4 * kGroups);
+    shared.own_pipeline.init(1, 4 * kGroups);
+    shared.pipeline.init(1, 4 * kGroups);
+    shared.fused_pipeline.init(4 * kGroups, 4 * kGroups);
+  }
+  specialise_warps<kGroups, Config::kProducerRegisters>(
+      [&] { Producer(arguments, shared).run(); },
+      [&](int group) { Consumer(arguments, shared, group).run(); });
+}
+
+} // namespace attnkit

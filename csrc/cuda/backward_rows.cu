@@ -1,0 +1,87 @@
+// What the backward does row by row, before and after its passes. A block takes one granule of the
+// RowScratch, and the grid covers them all.
+#include "cuda/query_gradient.cuh"
+#include "cuda/work.cuh"
+
+namespace attnkit {
+
+using Element = Config::Element;
+constexpr int kChunks = (Config::kHeadDim + kChunk - 1) / kChunk;
+
+DEVICE bool locate_granule(const Shape &shape, const RowScratch &scratch, Work &work) {
+  const u32 granules = scratch.rows_per_head / scratch.granule, head = blockIdx.x / granules;
+  return locate(shape, head / shape.heads, head % shape.heads, blockIdx.x % granules,
+                scratch.granule, work);
+}
+
+DEVICE float dot(uint4 a, uint4 b) {
+  const u32 left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
+  float sum = 0.0f;
+  FOR_UNROLLED (i, 8)
+    sum += Element::widen(left[i / 2] >> i % 2 * 16) * Element::widen(right[i / 2] >> i % 2 * 16);
+  return sum;
+}
+
+// A quad of lanes for each row of the granule.
+extern "C" __global__ __launch_bounds__(512) void attnkit_backward_prepare(
+    Shape shape, RowScratch scratch, Rows out, Rows d_out, const float *lse, const float *d_lse) {
+  Work work;
+  if (!locate_granule(shape, scratch, work))
+    return;
+  const int row = work.first + threadIdx.x / 4, token = work.q_start + row;
+  const int batch = work.tensor_batch();
+  const bool present = row < work.band.q_len;
+
+  float delta = 0.0f;
+  FOR_UNROLLED (block, Config::kValueDim / 32) {
+    const int column = block * 32 + threadIdx.x % 4 * 8;
+    const auto read = [&](const Rows &rows) {
+      return __ldg(reinterpret_cast<const uint4 *>(rows.at(batch, work.head, token) + column));
+    };
+    if (present && column < out.width)
+      delta += dot(read(out), read(d_out));
+  }
+  delta = quad_sum(delta);
+
+  const i64 first = work.scratch_row(shape, scratch, work.head) + work.first;
+  if (threadIdx.x % 4 == 0) {
+    const i64 index = (i64(batch) * shape.heads + work.head) * shape.q_len + token;
+    const float row_lse = present ? lse[index] : -infinity();
+    const bool empty = row_lse == -infinity();
+    RowPair &pair = scratch.pairs[first / 2 + threadIdx.x / 8];
+    pair.lse[row % 2] = empty ? infinity() : row_lse * kLog2E;
+    pair.delta[row % 2] = empty ? 0.0f : delta - (d_lse ? d_lse[index] : 0.0f);
+  }
+  if (scratch.d_query) {
+    float4 *sums = scratch.d_query + first * (kChunks * kChunk / 4);
+    FOR_UNROLLED (i, kChunks * kChunk / 16)
+      sums[i * blockDim.x + threadIdx.x] = {};
+  }
+}
+
+// Rounds the fused form's sums to dQ. A warpgroup for every 64 rows of the granule.
+extern "C" __global__ __launch_bounds__(256) void attnkit_backward_finish(Shape shape,
+                                                                          RowScratch scratch,
+                                                                          Rows d_query,
+                                                                          float scale) {
+  Work work;
+  if (!locate_granule(shape, scratch, work))
+    return;
+  const int first = work.first + threadIdx.x / kGroupThreads * kGroupRows;
+  const i64 blocks = (work.scratch_row(shape, scratch, work.head) + first) / kGroupRows * kChunks;
+  Accumulator<Config::kHeadDim> sums;
+  FOR_UNROLLED (i, Config::kHeadDim / 8) {
+    const float4 *block = warp_sums(scratch.d_query, blocks + i / kSumVectors);
+    const float4 x = __ldg(block + i % kSumVectors * 32 + lane_index());
+    float *values = sums.values + 4 * i;
+    values[0] = x.x, values[1] = x.y, values[2] = x.z, values[3] = x.w;
+  }
+  FOR_UNROLLED (half, 2) {
+    const int row = first + thread_row(half);
+    store_row<Element>(sums, half, scale,
+                       d_query.at(work.tensor_batch(), work.head, work.q_start + row),
+                       row < work.band.q_len ? d_query.width : 0);
+  }
+}
+
+} // namespace attnkit

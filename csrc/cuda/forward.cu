@@ -1,0 +1,232 @@
+// The forward pass: a persistent block with one warp that loads and up to three warpgroups that
+// compute 64 query rows each. A tile's softmax overlaps the previous tile's P V.
+#include "cuda/tile_scores.cuh"
+#include "cuda/tile_softmax.cuh"
+
+namespace attnkit {
+
+using Element = Config::Element;
+constexpr int kGroups = Config::kOwnRows / kGroupRows, kStages = Config::kStages;
+
+struct Arguments {
+  const TensorMap &q, &k, &v;
+  const Shape &shape;
+  const Schedule &schedule;
+  const Scoring &scoring;
+  const Mask &mask;
+  const MaskTiles &mask_tiles;
+  const Rows &out;
+  float *lse;
+};
+
+struct Shared {
+  SharedTile<Config::kOwnRows, Config::kHeadDim> q;
+  SharedTile<Config::kStreamedRows, Config::kHeadDim> k[kStages];
+  SharedTile<Config::kStreamedRows, Config::kValueDim> v[kStages];
+  Step steps[kStages];
+  WorkQueue queue;
+  Pipeline<1> q_pipeline;
+  Pipeline<kStages> k_pipeline, v_pipeline;
+};
+static_assert(sizeof(Shared) <= Config::kSharedBytes);
+
+class Producer {
+public:
+  DEVICE Producer(const Arguments &arguments, Shared &shared) : in_(arguments), shared_(shared) {}
+
+  DEVICE void run() {
+    for_each_work(in_.shape, in_.schedule, [&](Work &found) {
+      const Steps steps(found, in_.mask_tiles, found.head);
+      found.steps = steps.count();
+      const Work &work = shared_.queue.push(work_at_, found);
+      const int kv_head = u32(found.head) / in_.shape.group;
+      // V trails K by one step, as its use does. The first K goes ahead of Q, whose room the
+      // consumers give back later.
+      int trailing = -1;
+      steps.for_each([&](const Step &step) {
+        load_k(work, kv_head, step);
+        if (trailing < 0)
+          load_q(work);
+        else
+          load_v(work, kv_head, trailing);
+        trailing = step.first;
+      });
+      if (trailing >= 0)
+        load_v(work, kv_head, trailing);
+    });
+    shared_.queue.close(work_at_);
+  }
+
+private:
+  DEVICE void load_q(const Work &work) {
+    Barrier &full = shared_.q_pipeline.acquire(q_at_);
+    if (elect_one()) {
+      full.arrive_expecting(sizeof(shared_.q));
+      load_query_rows(shared_.q, in_.q, full, work, work.head, work.first);
+    }
+    q_at_.advance();
+  }
+  DEVICE void load_k(const Work &work, int kv_head, const Step &step) {
+    Barrier &full = shared_.k_pipeline.acquire(k_at_);
+    if (elect_one()) {
+      shared_.steps[k_at_.stage] = step;
+      full.arrive_expecting(sizeof(shared_.k[0]));
+      load_key_rows(shared_.k[k_at_.stage], in_.k, full, work, kv_head, step.first);
+    }
+    k_at_.advance();
+  }
+  DEVICE void load_v(const Work &work, int kv_head, int first) {
+    Barrier &full = shared_.v_pipeline.acquire(v_at_);
+    if (elect_one()) {
+      full.arrive_expecting(sizeof(shared_.v[0]));
+      load_key_rows(shared_.v[v_at_.stage], in_.v, full, work, kv_head, first);
+    }
+    v_at_.advance();
+  }
+
+  const Arguments &in_;
+  Shared &shared_;
+  Cursor<2> work_at_;
+  Cursor<1> q_at_;
+  Cursor<kStages> k_at_, v_at_;
+};
+
+class Consumer {
+public:
+  DEVICE Consumer(const Arguments &arguments, Shared &shared, int group)
+      : in_(arguments), shared_(shared), group_(group), turns_(group) {}
+
+  DEVICE void run() {
+    shared_.queue.drain([&](const Work &work, int steps) {
+      Output out;
+      out.clear();
+      TileSoftmax softmax;
+      if (steps > 0)
+        attend(work, steps, softmax, out);
+      store(work, softmax, out);
+    });
+  }
+
+private:
+  using Output = Accumulator<Config::kValueDim>;
+  using Weights = Fragments<Element, Config::kStreamedRows>;
+
+  DEVICE void attend(const Work &work, int steps, TileSoftmax &softmax, Output &out) {
+    Weights weights;
+    take_q();
+    {
+      ScoreTile scores;
+      start_scores(scores);
+      turns_.pass();
+      weigh<0>(work, steps == 1, softmax, scores);
+      weights.round_from(scores);
+    }
+#pragma unroll 1
+    for (int left = steps - 1; left > 0; --left) {
+      ScoreTile scores;
+      start_scores(scores);
+      start_values(out, weights);
+      turns_.pass();
+      weigh<1>(work, left == 1, softmax, scores);
+      if (Config::kHold)
+        shared_.v_pipeline.hold_order(v_at_);
+      finish_values(out);
+      weights.round_from(scores);
+      softmax.rescale(out);
+    }
+    start_values(out, weights);
+    finish_values(out);
+  }
+
+  DEVICE void take_q() {
+    shared_.q_pipeline.wait(q_at_);
+    if constexpr (Config::kQueryInRegisters) {
+      q_.load(shared_.q, group_ * kGroupRows);
+      release_q();
+    }
+  }
+  DEVICE void release_q() {
+    shared_.q_pipeline.release(q_at_);
+    q_at_.advance();
+  }
+
+  DEVICE void start_scores(ScoreTile &scores) {
+    shared_.k_pipeline.wait(k_at_);
+    turns_.take();
+    const auto keys = sum_columns(shared_.k[k_at_.stage]);
+    if constexpr (Config::kQueryInRegisters)
+      start_matmul<Element, false>(scores, q_, keys);
+    else
+      start_matmul<Element, false>(scores, sum_columns(shared_.q, group_ * kGroupRows), keys);
+  }
+
+  template <int kPending>
+  DEVICE void weigh(const Work &work, bool last, TileSoftmax &softmax, ScoreTile &scores) {
+    TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[k_at_.stage],
+                    group_);
+    finish_matmuls<kPending>(scores);
+    shared_.k_pipeline.release(k_at_);
+    k_at_.advance();
+    if (!Config::kQueryInRegisters && last)
+      release_q();
+    tile.squash(scores);
+    tile.bias_and_hide(scores);
+    softmax.weigh(scores, tile.unit(), {tile.row_bias(0), tile.row_bias(1)});
+    tile.drop(scores);
+    scores.pin();
+  }
+
+  DEVICE void start_values(Output &out, Weights &weights) {
+    shared_.v_pipeline.wait(v_at_);
+    start_matmul<Element, true>(out, weights, sum_rows(shared_.v[v_at_.stage]));
+  }
+  DEVICE void finish_values(Output &out) {
+    finish_matmuls<0>(out);
+    shared_.v_pipeline.release(v_at_);
+    v_at_.advance();
+  }
+
+  DEVICE void store(const Work &work, TileSoftmax &softmax, Output &out) const {
+    const bool has_sink = in_.scoring.sinks && work.in_sequence(in_.shape);
+    const float sink = has_sink ? in_.scoring.sinks[work.head] : -infinity();
+    const int batch = work.tensor_batch(), head = work.head;
+    FOR_UNROLLED (half, 2) {
+      const auto [factor, lse] = softmax.finish(half, sink);
+      const int row = work.first + group_ * kGroupRows + thread_row(half);
+      const int token = work.q_start + row;
+      const bool present = row < work.band.q_len;
+      store_row<Element>(out, half, Config::kDropout ? factor * in_.scoring.keep_factor : factor,
+                         in_.out.at(batch, head, token), present ? in_.out.width : 0);
+      if (in_.lse && present && threadIdx.x % 4 == 0)
+        in_.lse[(i64(batch) * in_.shape.heads + head) * in_.shape.q_len + token] = lse;
+    }
+  }
+
+  const Arguments &in_;
+  Shared &shared_;
+  const int group_;
+  const Turns<kGroups> turns_;
+  Fragments<Element, Config::kHeadDim> q_;
+  Cursor<1> q_at_;
+  Cursor<kStages> k_at_, v_at_;
+};
+
+extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void attnkit_forward(
+    PARAMETER TensorMap q, PARAMETER TensorMap k, PARAMETER TensorMap v, PARAMETER Shape shape,
+    PARAMETER Schedule schedule, PARAMETER Scoring scoring, PARAMETER Mask mask,
+    PARAMETER MaskTiles mask_tiles, PARAMETER Rows out, float *lse) {
+  const Arguments arguments{q, k, v, shape, schedule, scoring, mask, mask_tiles, out, lse};
+  Shared &shared = dynamic_shared<Shared>();
+  if (threadIdx.x == 0) {
+    q.prefetch(), k.prefetch(), v.prefetch();
+    shared.queue.pipeline.init(1, 4 * kGroups);
+    shared.q_pipeline.init(1, 4 * kGroups);
+    shared.k_pipeline.init(1, 4 * kGroups);
+    shared.v_pipeline.init(1, 4 * kGroups);
+  }
+  specialise_warps<kGroups, Config::kProducerRegisters>(
+      [&] { Producer(arguments, shared).run(); },
+      [&](int group) { Consumer(arguments, shared, group).run(); });
+}
+
+} // namespace attnkit

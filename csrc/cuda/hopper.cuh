@@ -1,0 +1,157 @@
+// Hopper's instructions, one wrapper each.
+#pragma once
+#include "common/platform.h"
+
+// A kernel parameter whose address may be taken without a copy to local memory.
+#define PARAMETER const __grid_constant__
+
+namespace attnkit {
+
+constexpr u32 kAllLanes = 0xffffffffu;
+constexpr int kGroupThreads = 128; // a warpgroup
+
+struct Float16 {
+  DEVICE static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+  }
+  DEVICE static float widen(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+struct BFloat16 {
+  DEVICE static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+  }
+  DEVICE static float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+};
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes hold this value, so that it can use uniform registers.
+DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// True in exactly one lane of a converged warp, and always the same one.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+DEVICE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+template <class Layout> DEVICE Layout &dynamic_shared() {
+  extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
+  return *reinterpret_cast<Layout *>(dynamic_shared_bytes);
+}
+
+// Makes ordinary writes to shared memory visible to the tensor cores and the copy engine.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int kCount> DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount> DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+  DEVICE void wait(u32 parity) {
+    asm volatile("{.reg .pred done;\n"
+                 "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra retry;}" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// A CUtensorMap over (channel, row, head, batch).
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+  DEVICE void load(void *destination, Barrier &done, int channel, int row, int head,
+                   int batch) const {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(destination)),
+                 "l"(this), "r"(shared_address(&done)), "r"(channel), "r"(row), "r"(head),
+                 "r"(batch)
+                 : "memory");
+  }
+};
+
+DEVICE void bulk_load(void *destination, const void *source, int bytes, Barrier &done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1], %2, [%3];" ::"r"(shared_address(destination)),
+               "l"(source), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
+}
+
+// Adds floats in shared memory to global memory, atomically and in the background.
+DEVICE void bulk_add(void *destination, const void *source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+               "cp.async.bulk.commit_group;" ::"l"(destination),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+DEVICE void wait_until_bulk_sources_are_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+DEVICE void atomic_add(float4 *destination, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(x.x),
+               "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
+DEVICE void load_matrices(u32 (&x)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(address)
+               : "memory");
+}
+DEVICE void store_matrices(u32 address, const u32 (&x)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+// `wgmma` names every accumulator register, so backends/cuda/wgmma.py writes one for each width.
+template <class Element, int kColumns> struct Wgmma;
+
+DEVICE void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_matmuls() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending> DEVICE void wait_for_matmuls() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+} // namespace attnkit

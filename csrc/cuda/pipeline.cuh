@@ -1,0 +1,91 @@
+// How a block's producer warp and its consumer warpgroups hand work to each other.
+#pragma once
+#include "cuda/hopper.cuh"
+
+namespace attnkit {
+
+// An array in shared memory that takes no room in the kernels that do without it.
+template <class T, int kCount> struct Buffers {
+  T items[kCount];
+  DEVICE T &operator[](int index) { return items[index]; }
+};
+template <class T> struct Buffers<T, 0> {
+  DEVICE T &operator[](int) { return *reinterpret_cast<T *>(this); }
+};
+
+// One side's place in a ring of stages.
+template <int kStages> struct Cursor {
+  u32 stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == kStages)
+      stage = 0, parity ^= 1;
+  }
+};
+
+// A ring of stages. Whole warps call these, and each reading warp releases a stage once.
+template <int kStages> struct Pipeline {
+  Barrier full[kStages], empty[kStages];
+
+  DEVICE void init(int writers, int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage)
+      full[stage].init(writers), empty[stage].init(reading_warps);
+  }
+  // Waits until the stage may be written. Returns the barrier that announces it.
+  DEVICE Barrier &acquire(Cursor<kStages> at) {
+    empty[at.stage].wait(at.parity ^ 1);
+    return full[at.stage];
+  }
+  DEVICE void wait(Cursor<kStages> at) { full[at.stage].wait(at.parity); }
+  // Returns at once for a stage that is held. Being a loop, it stops the assembler from moving a
+  // later wait for matmuls ahead of the arithmetic that is meant to overlap them.
+  DEVICE void hold_order(Cursor<kStages> at) { wait(at); }
+  DEVICE void release(Cursor<kStages> at) {
+    if (elect_one())
+      empty[at.stage].arrive();
+  }
+};
+
+// Warpgroups issue their matmuls in turn, so that one's softmax runs beside another's matmuls.
+template <int kGroups> class Turns {
+public:
+  DEVICE explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1)
+      pass();
+  }
+  DEVICE void take() const {
+    if constexpr (kGroups > 1)
+      named_barrier_wait(1 + group_, 2 * kGroupThreads);
+  }
+  DEVICE void pass() const {
+    if constexpr (kGroups > 1)
+      named_barrier_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kGroupThreads);
+  }
+
+private:
+  int group_;
+};
+
+// Runs `produce` on the first warp and `consume(group)` on kGroups further warpgroups, which get
+// the registers that the first one gives up. Thread 0 must have initialised the barriers.
+template <int kGroups, int kProducerRegisters, class Produce, class Consume>
+DEVICE void specialise_warps(Produce produce, Consume consume) {
+  constexpr int kAtLaunch = 512 / (kGroups + 1) / 8 * 8;
+  constexpr int kConsumerRegisters =
+      (kAtLaunch * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
+  fence_async_proxy();
+  __syncthreads();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    if constexpr (kGroups > 1)
+      shrink_registers<kProducerRegisters>();
+    if (warp == 0)
+      produce();
+  } else {
+    if constexpr (kGroups > 1)
+      grow_registers<kConsumerRegisters>();
+    consume(warp / 4 - 1);
+  }
+}
+
+} // namespace attnkit

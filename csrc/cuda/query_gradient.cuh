@@ -1,0 +1,107 @@
+// dQ in the fused backward pass. A block owns keys, so every step yields a partial dQ = dS K that
+// is added to float32 sums in global memory. dS passes through shared memory, because each
+// warpgroup computes some columns of dQ from all warpgroups' keys.
+#pragma once
+#include "cuda/pipeline.cuh"
+#include "cuda/tiles.cuh"
+
+namespace attnkit {
+
+// The sums are kept in register order, so that a warp's part of a 64x64 block is contiguous.
+using SumBlock = Accumulator<kChunk>;
+constexpr int kSumVectors = kChunk / 8, kWarpSumVectors = 32 * kSumVectors;
+
+DEVICE float4 *warp_sums(float4 *sums, i64 block) {
+  return sums + (block * 4 + threadIdx.x / 32 % 4) * kWarpSumVectors;
+}
+
+template <class KeyTile, int kQueries, bool kStaged> struct QueryGradientRoom {
+  static constexpr int kGroups = KeyTile::kRows / kGroupRows;
+  SharedTile<KeyTile::kRows, kQueries> d_scores[2];
+  [[no_unique_address]] Buffers<float4[kWarpSumVectors], kStaged ? 4 * kGroups : 0> staging;
+};
+
+// It runs one step behind the rest, so that no warpgroup waits for another's current softmax.
+template <class Element, class KeyTile, int kQueries, bool kStaged> class QueryGradient {
+public:
+  using Room = QueryGradientRoom<KeyTile, kQueries, kStaged>;
+
+  DEVICE QueryGradient(Room &room, Pipeline<2> &pipeline, const KeyTile &keys, int group)
+      : room_(room), pipeline_(pipeline), keys_(keys), group_(group) {}
+
+  DEVICE void publish(const Fragments<Element, kQueries> &d_scores) {
+    Barrier &full = pipeline_.acquire(write_at_);
+    d_scores.store(room_.d_scores[write_at_.stage], group_ * kGroupRows);
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one())
+      full.arrive();
+    write_at_.advance();
+  }
+
+  DEVICE void wait() { pipeline_.wait(read_at_); }
+
+  DEVICE void start(SumBlock &partial, int round = 0) {
+    const u32 block = lesser(round * kGroups + group_, kBlocks - 1);
+    start_matmul<Element, false>(partial,
+                                 sum_rows(room_.d_scores[read_at_.stage], block / KeyTile::kChunks),
+                                 sum_rows(keys_, block % KeyTile::kChunks));
+  }
+
+  // kPending matmuls were started after `start`. `row` is the step's first in the RowScratch.
+  template <int kPending> DEVICE void finish(SumBlock &partial, float4 *sums, i64 row) {
+    finish_matmuls<kPending>(partial);
+    FOR_UNROLLED (round, kRounds) {
+      if (round > 0) {
+        start(partial, round);
+        finish_matmuls<0>(partial);
+      }
+      if (round == kRounds - 1)
+        pipeline_.release(read_at_);
+      const int block = round * kGroups + group_;
+      if (kBlocks % kGroups == 0 || block < kBlocks)
+        add(partial, warp_sums(sums, u64(row) / kGroupRows * KeyTile::kChunks + block));
+    }
+    read_at_.advance();
+  }
+
+  // Shared memory must outlive the copies that read it.
+  DEVICE void drain() const {
+    if (kStaged && elect_one())
+      wait_until_bulk_sources_are_read();
+    __syncwarp();
+  }
+
+private:
+  static constexpr int kGroups = Room::kGroups;
+  static constexpr int kBlocks = kQueries / kGroupRows * KeyTile::kChunks;
+  static constexpr int kRounds = (kBlocks + kGroups - 1) / kGroups;
+
+  DEVICE void add(const SumBlock &partial, float4 *destination) {
+    const auto vector = [&](int i) {
+      const float *x = partial.values + 4 * i;
+      return float4{x[0], x[1], x[2], x[3]};
+    };
+    if constexpr (kStaged) {
+      float4 *staged = room_.staging[threadIdx.x / 32 - 4];
+      drain();
+      FOR_UNROLLED (i, kSumVectors)
+        staged[32 * i + lane_index()] = vector(i);
+      fence_async_proxy();
+      __syncwarp();
+      if (elect_one())
+        bulk_add(destination, staged, kWarpSumVectors * sizeof(float4));
+    } else {
+      FOR_UNROLLED (i, kSumVectors)
+        atomic_add(destination + 32 * i + lane_index(), vector(i));
+    }
+  }
+
+  Room &room_;
+  Pipeline<2> &pipeline_;
+  const KeyTile &keys_;
+  const int group_;
+  Cursor<2> write_at_, read_at_;
+};
+
+} // namespace attnkit

@@ -1,0 +1,179 @@
+// Turns one warpgroup's tile of dot products into scores: softcap, biases, hiding and dropout.
+// The tile's rows are the block's own axis, so in the dK and dV passes it is transposed.
+#pragma once
+#include "common/dropout.h"
+#include "cuda/mask_entries.cuh"
+#include "cuda/producer.cuh"
+
+namespace attnkit {
+
+using ScoreTile = Accumulator<Config::kStreamedRows>;
+
+template <bool kWide> struct SlotBitsOf {
+  using Type = u32;
+};
+template <> struct SlotBitsOf<true> {
+  using Type = u64;
+};
+using SlotBits = SlotBitsOf<(ScoreTile::kSlots > 32)>::Type;
+
+#define FOR_EACH_SCORE(half, slot)                                                                 \
+  FOR_UNROLLED (slot, ScoreTile::kSlots)                                                           \
+    FOR_UNROLLED (half, 2)
+
+// The thread's slots whose column in the tile is less than `column`.
+DEVICE SlotBits slots_before(int column) {
+  const u32 ahead = clamp(column - thread_column(), 0, Config::kStreamedRows);
+  const u32 count = ahead / 8 * 2 + lesser(ahead % 8, 2u);
+  return count >= 8 * sizeof(SlotBits) ? ~SlotBits(0) : (SlotBits(1) << count) - 1;
+}
+
+// In this order the assembler turns a word into predicates seven at a time.
+DEVICE void fill_outside(const SlotBits (&slots)[2], float fill, ScoreTile &tile) {
+  FOR_UNROLLED (half, 2)
+    FOR_UNROLLED (slot, ScoreTile::kSlots)
+      tile.at(half, slot) = slots[half] & SlotBits(1) << slot ? tile.at(half, slot) : fill;
+}
+
+class TileScores {
+public:
+  // Construct this while the dot products are still being computed: it loads from global memory.
+  DEVICE TileScores(const Scoring &scoring, const Mask &mask, const MaskTiles &tiles,
+                    const Work &work, const Step &step, int group)
+      : scoring_(scoring), mask_(mask), work_(work), step_(step), group_(group) {
+    if constexpr (Config::kAlibi)
+      slope_ = scoring.scale.natural * scoring.slopes[work.batch * i64(scoring.slope_batch_stride) +
+                                                      step_.head * i64(scoring.slope_head_stride)];
+    FOR_UNROLLED (half, 2)
+      visible_[half] = ~SlotBits(0);
+    if (Config::kMask && (step_.flags & kHoles)) {
+      const auto *words = static_cast<const MaskWord<Config::kStreamedRows> *>(tiles.bits) +
+                          i64(step_.mask_tile) * Config::kOwnRows * 4;
+      FOR_UNROLLED (half, 2)
+        visible_[half] = words[tile_row(half) * 4 + threadIdx.x % 4];
+    }
+    if constexpr (Config::kDropout)
+      draw_dropout();
+  }
+
+  DEVICE bool is_plain() const { return !step_.flags; }
+  DEVICE bool is_visible(int half, int slot) const { return visible_[half] & SlotBits(1) << slot; }
+  DEVICE int own(int half) const { return work_.first + tile_row(half); }
+  DEVICE int streamed(int slot) const { return step_.first + thread_column() + slot_column(slot); }
+
+  DEVICE void squash(ScoreTile &scores) const {
+    FOR_EACH_SCORE (half, slot)
+      scores.at(half, slot) = scoring_.scale.squash<Config::kSoftcap>(scores.at(half, slot));
+  }
+
+  // After `squash`. The score is then scores * unit + row_bias, in base 2, and -inf if hidden.
+  DEVICE void bias_and_hide(ScoreTile &scores) {
+    FOR_EACH_SCORE (half, slot)
+      scores.at(half, slot) = scoring_.scale.stretch<Config::kBase2>(scores.at(half, slot));
+    if constexpr (Config::kAlibi)
+      add_alibi(scores);
+    if (is_plain())
+      return;
+    if (!Config::kMask || (step_.flags & kBandEdge))
+      FOR_UNROLLED (half, 2)
+        visible_[half] &= band_slots(own(half));
+    if (Config::kFloatMask && (step_.flags & kBiased))
+      add_mask(scores);
+    fill_outside(visible_, -infinity(), scores);
+  }
+
+  DEVICE float unit() const { return Config::kBase2 ? 1.0f : scoring_.scale.unit; }
+
+  // Where no key follows its row, ALiBi is a term for the slot plus this term for the row.
+  DEVICE float row_bias(int half) const {
+    return kSeparableAlibi ? slope_ * unit() * distance(half) : -0.0f;
+  }
+
+  DEVICE void drop(ScoreTile &weights) const {
+    if constexpr (Config::kDropout)
+      fill_outside(kept_, 0.0f, weights);
+  }
+
+  // Calls `visit(half, slot, entry)` with the address of each visible entry of a mask-shaped
+  // tensor.
+  template <class Entry, class Visit>
+  DEVICE void for_each_entry(const Mask &tensor, Entry *entries, Visit visit) const {
+    const i64 stride = Config::kOwnsKeys ? tensor.row_stride : tensor.key_stride;
+    FOR_UNROLLED (half, 2) {
+      const int row = Config::kOwnsKeys ? streamed(0) : own(half);
+      const int key = Config::kOwnsKeys ? own(half) : streamed(0);
+      Entry *entry = entries + tensor.index(work_.batch, step_.head, row, key);
+      FOR_UNROLLED (slot, ScoreTile::kSlots) {
+        if (is_visible(half, slot))
+          visit(half, slot, entry);
+        entry += stride * (slot_column(slot + 1) - slot_column(slot));
+      }
+    }
+  }
+
+  DEVICE float mask_scale() const {
+    return mask_.head_scales ? mask_.head_scales[step_.head] : 1.0f;
+  }
+
+private:
+  static constexpr bool kSeparableAlibi = Config::kAlibi && !Config::kBase2;
+
+  DEVICE int tile_row(int half) const { return group_ * kGroupRows + thread_row(half); }
+
+  // From the row's position to the key, or back if transposed, at slot 0.
+  DEVICE float distance(int half) const {
+    const int offset = Config::kOwnsKeys ? work_.band.offset : -work_.band.offset;
+    return float(streamed(0) - own(half) + offset);
+  }
+
+  DEVICE void draw_dropout() {
+    const Dropout rule(*scoring_.seed, work_.batch, step_.head, scoring_.drop_threshold);
+    u32 own_hashes[2];
+    FOR_UNROLLED (half, 2)
+      own_hashes[half] = Config::kOwnsKeys ? rule.key_hash(own(half)) : rule.row_hash(own(half));
+    FOR_UNROLLED (slot, ScoreTile::kSlots) {
+      const int index = streamed(slot);
+      const u32 hash = Config::kOwnsKeys ? rule.row_hash(index) : rule.key_hash(index);
+      FOR_UNROLLED (half, 2)
+        if (rule.keeps(own_hashes[half], hash))
+          kept_[half] |= SlotBits(1) << slot;
+    }
+  }
+
+  DEVICE void add_alibi(ScoreTile &scores) const {
+    FOR_UNROLLED (half, 2) {
+      const float start = distance(half);
+      FOR_UNROLLED (slot, ScoreTile::kSlots) {
+        const float column = slot_column(slot);
+        scores.at(half, slot) += slope_ * (kSeparableAlibi ? column : -fabsf(start + column));
+      }
+    }
+  }
+
+  DEVICE SlotBits band_slots(int own) const {
+    const Band &band = work_.band;
+    const int begin = Config::kOwnsKeys ? band.row_begin(own) : band.key_begin(own);
+    const int end = Config::kOwnsKeys ? band.row_end(own) : band.key_end(own);
+    const SlotBits slots = slots_before(end - step_.first) & ~slots_before(begin - step_.first);
+    return own < work_.own_length() ? slots : 0;
+  }
+
+  DEVICE void add_mask(ScoreTile &scores) const {
+    const float factor = kLog2E * mask_scale();
+    with_float_entries(mask_, [&](auto *entries) {
+      for_each_entry(mask_, entries, [&](int half, int slot, auto *entry) {
+        scores.at(half, slot) += factor * entry->value();
+      });
+    });
+  }
+
+  const Scoring &scoring_;
+  const Mask &mask_;
+  const Work &work_;
+  const Step step_;
+  const int group_;
+  float slope_;
+  SlotBits visible_[2], kept_[2] = {};
+};
+
+} // namespace attnkit

@@ -1,0 +1,56 @@
+// A block's job: a tile of queries (of keys, in the dK and dV passes), and the sequence it is in.
+#pragma once
+#include "common/band.h"
+#include "common/segments.h"
+#include "cuda/arguments.cuh"
+#include "cuda/hopper.cuh"
+
+namespace attnkit {
+
+struct Work {
+  int steps;            // negative when the block is done
+  int batch, head;      // `batch` is the sequence when packed
+  int first;            // own row, within the sequence
+  int q_start, k_start; // of the sequence on the packed axes
+  int segment;
+  Band band;
+
+  DEVICE int tensor_batch() const { return Config::kPacked ? 0 : batch; }
+  DEVICE int own_start() const { return Config::kOwnsKeys ? k_start : q_start; }
+  DEVICE int own_length() const { return Config::kOwnsKeys ? band.kv_len : band.q_len; }
+
+  DEVICE bool in_sequence(const Shape &shape) const {
+    return !Config::kPacked || Segments{nullptr, shape.batch}.is_sequence(segment);
+  }
+
+  // Where the sequence's first row is in a RowScratch.
+  DEVICE i64 scratch_row(const Shape &shape, const RowScratch &scratch, int query_head) const {
+    const int start = Config::kPacked ? (q_start / scratch.granule + segment) * scratch.granule : 0;
+    return (i64(tensor_batch()) * shape.heads + query_head) * scratch.rows_per_head + start;
+  }
+};
+
+// Fills in all of `work` but its steps. False if no rows are there.
+DEVICE bool locate(const Shape &shape, int batch, int head, int tile, int tile_rows, Work &work) {
+  work = {0, batch, head, tile * tile_rows,
+          0, 0,     0,    {shape.q_len, shape.kv_len, shape.q_offset, shape.left, shape.right}};
+  if constexpr (Config::kPacked) {
+    const Segments queries{shape.q_offsets, shape.batch, shape.q_len};
+    const Segments keys{shape.k_offsets, shape.batch, shape.kv_len};
+    const Segments &own = Config::kOwnsKeys ? keys : queries;
+    work.segment = uniform(own.segment_of_slot(tile, tile_rows));
+    work.batch = clamp(work.segment - 1, 0, shape.batch - 1);
+    work.first = uniform((tile - own.first_slot(work.segment, tile_rows)) * tile_rows);
+    work.q_start = uniform(queries.start(work.segment));
+    work.k_start = uniform(keys.start(work.segment));
+    // Tokens outside every sequence see nothing, and so get zeros.
+    const bool real = own.is_sequence(work.segment);
+    work.band.q_len = uniform(real || !Config::kOwnsKeys ? queries.length(work.segment) : 0);
+    work.band.kv_len = uniform(real || Config::kOwnsKeys ? keys.length(work.segment) : 0);
+  }
+  if (shape.bottom_right)
+    work.band.offset += work.band.kv_len - work.band.q_len;
+  return work.first >= 0 && work.first < work.own_length();
+}
+
+} // namespace attnkit
