@@ -1,31 +1,29 @@
 """Triton kernels for every op, on any GPU that Triton supports."""
 
 import os
-import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import metadata
 from importlib.util import find_spec
 
 from packaging.version import Version
 
-from attnkit.backends.triton.op import Op
-from attnkit.dispatch.backend import Backend, Kernel, Knobs, KnobValue
+from attnkit.backends.common.op_table import Op, TableBackend
+from attnkit.backends.triton import dense, serving
+from attnkit.dispatch.backend import Kernel, Knobs
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.problem import Problem
 from attnkit.errors import KernelError
 
-OPS: Mapping[str, Op] = {}
+OPS: Mapping[str, Op] = {**dense.OPS, **serving.OPS}
 
 
 def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-class TritonBackend(Backend):
+class TritonBackend(TableBackend):
     name = "triton"
-
-    def __init__(self) -> None:
-        self.capabilities = {name: op.capability for name, op in OPS.items()}
+    knobs = serving.KNOBS
 
     def unavailable(self, device: Device) -> str | None:
         on_cpu = device.vendor == "cpu" or device.emulated
@@ -42,19 +40,11 @@ class TritonBackend(Backend):
     def note(self, device: Device) -> str:
         return "interpreted" if _interpreting() else ""
 
-    def variants(self, problem: Problem) -> Sequence[Knobs]:
-        return OPS[problem.op].variants(problem)
-
-    def open_knobs(self, problem: Problem) -> Mapping[str, KnobValue]:
-        return OPS[problem.op].open_knobs(problem)
-
     def kernel(self, problem: Problem, knobs: Knobs) -> Kernel:
         try:
-            build = pkgutil.resolve_name(OPS[problem.op].builder)
+            return super().kernel(problem, knobs)
         except (ImportError, AttributeError) as error:
             raise KernelError(f"the kernels need Triton 3.6 or later: {error}") from error
-        kernel: Kernel = build(problem, knobs)
-        return kernel
 
 
-backend = TritonBackend()
+backend = TritonBackend(OPS)

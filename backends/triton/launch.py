@@ -12,6 +12,10 @@ could cause a compile. Here an argument's Python type decides:
 | None, or a parameter annotated `tl.constexpr` | a constant, which must be hashable |
 | a `NamedTuple` of these | the same, with its field names |
 | a `TensorDescriptor`, not inside a tuple | a descriptor |
+
+Triton 3.6 notes a tuple's type as it fills in each plain field, constants last, so it can forget
+what an inner tuple holds. An argument that holds tuples therefore ends with a field
+`end: tl.constexpr = 0`. Nor can `is None` test a tuple that holds None.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -26,7 +30,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attnkit.backends.triton.language import INTERPRETED
+from attnkit.backends.triton.language import INTERPRETED, jit
 from attnkit.errors import KernelError
 
 
@@ -43,11 +47,17 @@ class Strided(NamedTuple):
 
 
 def strided(tensor: Tensor, alignment: int = 0) -> Strided:
-    """`tensor` as an argument. An axis of size 1 gets stride 0, so that it broadcasts."""
-    steps = [
-        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    return Strided(tensor, steps[0], steps[1], steps[2], 1 if alignment else steps[3], alignment)
+    """`tensor` as an argument. An axis of size 1, or missing at the end, gets stride 0."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    batch, head, row, channel, *_ = *[step if size > 1 else 0 for size, step in axes], 0, 0, 0
+    return Strided(tensor, batch, head, row, 1 if alignment else channel, alignment)
+
+
+@jit
+def offset_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, row: tl.tensor = 0) -> tl.tensor:
+    """How many elements from `tensor.base` a row starts."""
+    outer = tl.cast(batch, tl.int64) * tensor.batch + tl.cast(head, tl.int64) * tensor.head
+    return outer + tl.cast(row, tl.int64) * tensor.row
 
 
 def _kind(value: Any) -> Hashable:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkit.backends.triton.language import INFINITY, LOG2E, jit, kernel, narrow
-from attnkit.backends.triton.launch import Strided, launch, strided
+from attnkit.backends.triton.launch import Strided, launch, offset_of, strided
 from attnkit.backends.triton.softmax import absorb, begin_softmax, finish_softmax
 
 
@@ -56,11 +56,11 @@ def _merge_splits(
     merged, merged_lse = merge_parts(outs, lses, index, tl.num_programs(0), splits, dim, width)
     batch, head, row = index // rows // heads, index // rows % heads, index % rows
     channel = tl.arange(0, width)
-    start = out.base + batch * out.batch + head * out.head + row * out.row
+    start = out.base + offset_of(out, batch, head, row)
     result = narrow(merged, out.base.dtype.element_ty)
     tl.store(start + channel.to(tl.int64) * out.channel, result, channel < dim)
     if lse is not None:
-        target = lse.base + batch * lse.batch + head * lse.head + row * lse.row
+        target = lse.base + offset_of(lse, batch, head, row)
         tl.store(target + tl.arange(0, 1), merged_lse)
 
 
@@ -70,6 +70,6 @@ def merge_splits(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | None) ->
     `outs` and `lses` are contiguous float32, with the splits as one more axis in front.
     """
     splits, batch, heads, rows, dim = outs.shape
-    targets = strided(out), None if lse is None else strided(lse[..., None])
+    targets = strided(out), None if lse is None else strided(lse)
     sizes = splits, heads, rows, dim, triton.next_power_of_2(dim)
     launch(_merge_splits, (batch * heads * rows,), outs, lses, *targets, *sizes)

@@ -1,0 +1,48 @@
+"""Dense and packed attention: what the kernels claim."""
+
+from attnkit.backends.common.op_table import Op
+from attnkit.backends.triton import chips
+from attnkit.backends.triton.dense import tiling
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.capability import Capability, Exclusion
+from attnkit.dispatch.problem import Problem
+
+_DTYPES = ("float16", "bfloat16", "float32")
+_FEATURES = (
+    *("causal", "window", "q_offset", "far_offset", "nonpositive_scale", "softcap", "alibi"),
+    *("mask", "padding_mask", "float_mask", "mask_scale", "mask_grad", "sinks", "gqa"),
+    *("value_dim", "lse", "dropout", "dropout_seed", "varlen", "grad"),
+    *("deterministic", "batch_invariant"),
+)
+_SIZES = {
+    "head_dim": range(1, 577),
+    "value_dim": range(1, 577),
+    "q_len": range(2**28),
+    "kv_len": range(2**28),
+}
+_EXCLUSIONS = (
+    Exclusion(
+        reason="computes ALiBi distances in 32 bits, so q_offset must be within 2**28",
+        has=("alibi", "far_offset"),
+    ),
+)
+
+
+def _kv_splits(problem: Problem) -> Knobs:
+    return {} if "batch_invariant" in problem.features else {"kv_splits": 0}
+
+
+OPS = {
+    "forward": Op(
+        capability=Capability(
+            dtypes=(*_DTYPES, *chips.FP8),
+            features=(*_FEATURES, "scales", "skip_threshold"),
+            archs=chips.ARCHS,
+            sizes=_SIZES,
+            exclusions=_EXCLUSIONS,
+        ),
+        builder="attnkit.backends.triton.dense.forward:build",
+        variants=tiling.forward_variants,
+        open_knobs=_kv_splits,
+    ),
+}

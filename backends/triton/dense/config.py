@@ -1,0 +1,41 @@
+"""What a dense kernel is compiled for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A program holds one tile of lines and walks over the tiles of the other side.
+
+    It holds rows and walks keys, except where it computes the gradients of keys and values.
+    """
+
+    held: int
+    step: int
+    holds_keys: bool = False
+    pack: int = 1
+    """How many query heads of one KV head share a tile of rows."""
+    head_dim: int
+    value_dim: int
+    slice_width: int = 0
+    """For heads too wide to hold, the channels of the result that one program computes, else 0."""
+    paired: bool = False
+    warps: int = 4
+    stages: int = 1
+    descriptors: bool = False
+    """Whether the walked tiles may come through tensor descriptors (TMA)."""
+    signed_scale: bool = False
+    """Whether scaling may reverse the order of scores, or zero them."""
+    precision: str = "ieee"
+    fast_tanh: bool = False
+    fp8_format: str = ""
+
+
+def chunk_widths(channels: int) -> tuple[int, int]:
+    """Two powers of two that together cover `channels`, as Triton has no other sizes.
+
+    The second is 0 if one is enough.
+    """
+    whole = max(1 << (channels - 1).bit_length(), 32)
+    tail = max(1 << (channels - whole // 2 - 1).bit_length(), 32)
+    return (whole // 2, tail) if tail < whole // 2 else (whole, 0)

@@ -1,0 +1,53 @@
+"""Whether a weight is dropped: the same function as backends/common/dropout.py."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attnkit.backends.common.dropout import threshold
+from attnkit.backends.triton.language import jit
+from attnkit.dispatch.calls import ForwardCall
+
+_FIRST, _SECOND = tl.constexpr(0x7FEB352D), tl.constexpr(0x846CA68B)
+_ROW_STEP, _KEY_STEP = tl.constexpr(0x9E3779B9), tl.constexpr(0x85EBCA6B)
+
+
+class Dropout(NamedTuple):
+    seed: tl.tensor
+    threshold: tl.int64
+    boost: float
+    """The factor on kept weights."""
+
+
+def dropout_of(call: ForwardCall) -> Dropout | None:
+    if not call.dropout_p:
+        return None
+    return Dropout(call.seed, threshold(call.dropout_p), 1 / (1 - call.dropout_p))
+
+
+@jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ x >> 16) * _FIRST
+    x = (x ^ x >> 15) * _SECOND
+    return x ^ x >> 16
+
+
+@jit
+def head_hashes(
+    dropout: Dropout, sequence: tl.tensor, head: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """What the hashes of one head's rows and keys start from."""
+    seed = tl.load(dropout.seed)
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    rows = _mix(_mix(_mix(low + _ROW_STEP) ^ high) + sequence.to(tl.uint32))
+    rows = _mix(rows + head.to(tl.uint32))
+    return rows, _mix(rows ^ high ^ _KEY_STEP)
+
+
+@jit
+def keeps(dropout: Dropout, hashes: tl.tuple, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Which weights at 2-D `row` and `key` stay."""
+    row_hash = _mix(hashes[0] + row.to(tl.uint32) * _ROW_STEP)
+    key_hash = _mix(hashes[1] + key.to(tl.uint32) * _KEY_STEP)
+    x = (row_hash ^ key_hash) * _FIRST
+    return (x ^ x >> 15) * _SECOND >= dropout.threshold.to(tl.uint32)

@@ -1,0 +1,166 @@
+"""Sorts the tiles of a mask tensor into empty, full and mixed, on the GPU and on every call."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from attnkit.backends.triton.dense.band import EVERYTHING, Reach, band_of, reach_of, tile_range
+from attnkit.backends.triton.dense.config import Config
+from attnkit.backends.triton.language import jit, kernel
+from attnkit.backends.triton.launch import Strided, launch, offset_of, strided
+from attnkit.dispatch.calls import ForwardCall
+
+_EMPTY, _FULL, _MIXED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class Mask(NamedTuple):
+    """A mask as the attention kernels read it. Broadcast axes have stride 0 throughout."""
+
+    data: Strided
+    """A float mask itself, or a bool mask's mixed tiles as int32 `(B, H, held lines, words)`."""
+    index: Strided
+    """For each held tile, `tiles + 1` counts of the non-empty tiles before each walked tile, and
+    then those tiles in order, each as `2 * tile + mixed`."""
+    tiles: int
+    """It is 1 if the mask is the same all along the walked side."""
+    end: tl.constexpr = 0
+
+
+def mask_argument(mask: Tensor) -> Strided:
+    """`mask` as an argument, aligned if every row consists of whole 16-byte vectors."""
+    loose = strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
+    extents = (loose.batch | loose.head | loose.row | mask.shape[3]) * mask.element_size()
+    aligned = loose.channel == 1 and (extents | mask.data_ptr()) % 16 == 0
+    return loose._replace(alignment=16) if aligned else loose
+
+
+@jit
+def read_mask(
+    mask: Strided,
+    batch: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    key: tl.tensor,
+    q_len: tl.tensor,
+    kv_len: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The entries at 2-D `row` and `key`, which are 0 past the ends, and which of them hide."""
+    dtype: tl.constexpr = mask.base.dtype.element_ty
+    if mask.alignment > 0:
+        # No change of value: this tells the compiler that vectors do not straddle the end.
+        vector: tl.constexpr = 8 * mask.alignment // dtype.primitive_bitwidth
+        kv_len = kv_len // vector * vector
+    pointers = mask.base + offset_of(mask, batch, head, row) + key.to(tl.int64) * mask.channel
+    entries = tl.load(pointers, (row < q_len) & (key < kv_len), 0)
+    if dtype == tl.uint8:
+        hides = entries == 0
+    else:
+        if dtype != tl.float64:
+            entries = entries.to(tl.float32)
+        hides = entries <= -65504 if dtype == tl.float16 else entries < -1e8
+    return entries, hides
+
+
+class _Extent(NamedTuple):
+    """The part of the mask that is scanned: each broadcast slice once."""
+
+    heads: int
+    q_len: int
+    kv_len: int
+    held_tiles: int
+    tiles: int
+
+
+@kernel
+def _classify_tiles(
+    mask: Strided,
+    bits: Strided,
+    states: tl.tensor,
+    extent: _Extent,
+    reach: Reach,
+    config: tl.constexpr,
+) -> None:
+    lines: tl.constexpr = config.held // config.pack
+    word: tl.constexpr = min(config.step, 32)
+    tile, line = tl.program_id(0) % extent.tiles, tl.program_id(0) // extent.tiles
+    held_tile, part = line % extent.held_tiles, line // extent.held_tiles
+    batch, head = part // extent.heads, part % extent.heads
+    band = band_of(reach, extent.q_len, extent.kv_len, config.holds_keys)
+    tiles = tile_range(band, held_tile, config)
+    state = _EMPTY
+    if (tile >= tiles.begin) & (tile < tiles.end):
+        held = (held_tile * lines + tl.arange(0, lines))[:, None]
+        walked = (tile * config.step + tl.arange(0, config.step))[None, :]
+        row, key = (walked, held) if config.holds_keys else (held, walked)
+        entries, hides = read_mask(mask, batch, head, row, key, extent.q_len, extent.kv_len)
+        inside = (held < band.held_len) & (walked < band.walked_len)
+        changes = hides if bits is not None else entries != 0
+        if tl.max((inside & ~hides).to(tl.int32)) > 0:
+            state = _FULL + tl.max((inside & changes).to(tl.int32))
+        if bits is not None:  # noqa: SIM102 - the outer test is made at compile time
+            if state == _MIXED:
+                shifted = (~hides).to(tl.int32) << walked % word
+                words = tl.sum(shifted.reshape(lines, config.step // word, word), 2)
+                column = tile * (config.step // word) + tl.arange(0, config.step // word)
+                starts = bits.base + offset_of(bits, batch, head, held)
+                pointers = starts + column.to(tl.int64)[None, :] * bits.channel
+                tl.store(pointers, words, held < band.held_len)
+    tl.store(states + tl.program_id(0), state)
+
+
+@kernel
+def _list_tiles(states: tl.tensor, index: tl.tensor, tiles: tl.int32) -> None:
+    line = tl.program_id(0).to(tl.int64)
+    states += line * tiles
+    counts = index + line * (2 * tiles + 1)
+    total = 0
+    for first in range(0, tiles, 128):
+        tile = first + tl.arange(0, 128)
+        state = tl.load(states + tile, tile < tiles, _EMPTY)
+        used = (state != _EMPTY).to(tl.int32)
+        before = total + tl.cumsum(used, 0) - used
+        tl.store(counts + tile, before, tile < tiles)
+        tl.store(counts + tiles + 1 + before, 2 * tile + (state == _MIXED), used > 0)
+        total += tl.sum(used, 0)
+    tl.store(counts + tiles, total)
+
+
+def scan_mask(call: ForwardCall, config: Config) -> Mask | None:
+    """The call's mask, scanned for these tiles."""
+    if call.mask is None:
+        return None
+    mask = mask_argument(call.mask)
+    batch, heads, q_len, kv_len = (
+        size if step else 1 for size, step in zip(call.mask.shape, mask[1:5], strict=True)
+    )
+    # A row or column that stands for all the others has no position.
+    reach = reach_of(call) if mask.row and mask.channel else EVERYTHING
+    held_len, walked_len = (kv_len, q_len) if config.holds_keys else (q_len, kv_len)
+    held_tiles, tiles = -(-held_len * config.pack // config.held), -(-walked_len // config.step)
+    spread = walked_len == 1
+    if spread:
+        q_len, kv_len = (config.step, kv_len) if config.holds_keys else (q_len, config.step)
+
+    def integers(*shape: int) -> Tensor:
+        return torch.empty((batch, heads, *shape), dtype=torch.int32, device=call.q.device)
+
+    bits = None
+    if call.mask.dtype == torch.bool:
+        words = tiles * max(config.step // 32, 1)
+        bits = strided(integers(words, held_len).mT)
+        bits = bits._replace(channel=0) if spread else bits
+    states, index = integers(held_tiles, tiles), integers(held_tiles, 2 * tiles + 1)
+    extent = _Extent(heads, q_len, kv_len, held_tiles, tiles)
+    # Only the tile's shape, so that one scan kernel serves every head dim and dtype.
+    shape = Config(
+        held=config.held // config.pack,
+        step=config.step,
+        holds_keys=config.holds_keys,
+        head_dim=0,
+        value_dim=0,
+    )
+    launch(_classify_tiles, (states.numel(),), mask, bits, states, extent, reach, shape)
+    launch(_list_tiles, (batch * heads * held_tiles,), states, index, tiles, warps=1)
+    return Mask(mask if bits is None else bits, strided(index), tiles)

@@ -1,0 +1,182 @@
+"""From dot products to scores: scale, softcap, ALiBi, mask and band, the same in every pass."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from attnkit.backends.triton.dense.band import Band, Reach, reach_of, span_of
+from attnkit.backends.triton.dense.dropout import Dropout, dropout_of, head_hashes
+from attnkit.backends.triton.dense.jobs import Job
+from attnkit.backends.triton.dense.mask_scan import Mask, read_mask
+from attnkit.backends.triton.dense.walk import Visit
+from attnkit.backends.triton.language import INFINITY, LOG2E, clamp, jit, tanh
+from attnkit.backends.triton.launch import Strided, offset_of, strided
+from attnkit.dispatch.calls import ForwardCall
+
+
+class Options(NamedTuple):
+    """A call's options. Those that are None are compiled out."""
+
+    scale: float
+    reach: Reach
+    softcap: float | None
+    slopes: Strided
+    mask: Mask
+    mask_scale: tl.tensor
+    dropout: Dropout
+    q_scale: Strided
+    k_scale: Strided
+    v_scale: Strided
+    end: tl.constexpr = 0
+
+
+def options_of(call: ForwardCall, mask: Mask | None) -> Options:
+    def table(tensor: Tensor | None) -> Strided | None:
+        return None if tensor is None else strided(tensor)
+
+    return Options._make(
+        (
+            float(call.scale),
+            reach_of(call),
+            None if call.softcap is None else float(call.softcap),
+            table(call.alibi_slopes),
+            mask,
+            call.mask_scale,
+            dropout_of(call),
+            table(call.q_scale),
+            table(call.k_scale),
+            table(call.v_scale),
+            0,
+        )
+    )
+
+
+class Terms(NamedTuple):
+    """The options' values for one sequence and head, or for each of a pack of heads."""
+
+    hashes: tl.tuple
+    head: tl.tensor
+    scale: tl.tensor
+    value_scale: tl.tensor
+    """The factor on values, dropout's included."""
+    slope: tl.tensor
+    mask_scale: tl.tensor
+
+
+@jit
+def _look_up(table: Strided, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tl.load(table.base + offset_of(table, sequence, head))
+
+
+@jit
+def terms_of(
+    options: Options, job: Job, head: tl.tensor, sequences: tl.tensor, config: tl.constexpr
+) -> Terms:
+    sequence = clamp(job.sequence, 0, sequences - 1)
+    scale, value_scale, slope, mask_scale, hashes = options.scale, 1.0, 0.0, 1.0, (0, 0)
+    if options.q_scale is not None:
+        scale *= _look_up(options.q_scale, sequence, job.kv_head)
+        scale *= _look_up(options.k_scale, sequence, job.kv_head)
+        value_scale = _look_up(options.v_scale, sequence, job.kv_head)
+    if options.dropout is not None:
+        value_scale *= options.dropout.boost
+        hashes = head_hashes(options.dropout, sequence, head)
+    # Packed heads share one mask and have no dropout.
+    heads = head[:, None] if config.pack > 1 else head
+    if options.slopes is not None:
+        slope = _look_up(options.slopes, sequence, heads)
+    if options.mask_scale is not None:
+        mask_scale = tl.load(options.mask_scale + heads)
+    return Terms(
+        hashes, job.head if config.pack > 1 else head, scale, value_scale, slope, mask_scale
+    )
+
+
+@jit
+def pairs_of(
+    held: tl.tensor, start: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The 2-D row and key indices of a tile."""
+    walked = (start + tl.arange(0, config.step))[None, :]
+    return (walked, held[:, None]) if config.holds_keys else (held[:, None], walked)
+
+
+@jit
+def _distances(
+    reach: Reach, job: Job, held: tl.tensor, start: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    offset = reach.offset + reach.bottom_right * (job.keys.length - job.rows.length)
+    # Relative to the tile, so that float32 is exact for the near keys of any sequence.
+    diagonal = held - start + (-offset if config.holds_keys else offset)
+    column = tl.arange(0, config.step).to(tl.float32)
+    return tl.abs(diagonal.to(tl.float32)[:, None] - column[None, :])
+
+
+@jit
+def _mask_bits(
+    bits: Strided,
+    job: Job,
+    head: tl.tensor,
+    held: tl.tensor,
+    start: tl.tensor,
+    band: Band,
+    config: tl.constexpr,
+) -> tl.tensor:
+    size: tl.constexpr = min(config.step, 32)
+    lines = bits.base + tl.cast(start // size, tl.int64) * bits.channel
+    lines += offset_of(bits, job.sequence, head, tl.minimum(held, band.held_len - 1))
+    column = tl.arange(0, config.step)[None, :]
+    words = tl.load(lines)[:, None]
+    for word in tl.static_range(1, config.step // size):
+        lines += bits.channel
+        words = tl.where(column >= word * size, tl.load(lines)[:, None], words)
+    return words & 1 << column % size != 0
+
+
+@jit
+def scores_of(
+    dots: tl.tensor,
+    options: Options,
+    terms: Terms,
+    job: Job,
+    held: tl.tensor,
+    band: Band,
+    visit: Visit,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's scores, the positive unit that turns them to base 2, and the softcap's tanh.
+
+    The unit is left to the caller, whose subtraction of the maximum takes it in at no cost.
+    """
+    scores, scale, capped = dots, terms.scale, dots
+    if options.softcap is not None:
+        capped = tanh(dots * (scale / options.softcap), config.fast_tanh)
+        scores, scale = capped, options.softcap
+    additive: tl.constexpr = options.mask is not None and (
+        options.mask.data.base.dtype.element_ty != tl.int32
+    )
+    if config.signed_scale or options.slopes is not None or additive:
+        scores, scale = scores * scale, 1.0
+    if options.slopes is not None:
+        scores -= terms.slope * _distances(options.reach, job, held, visit.start, config)
+
+    if options.mask is not None:  # noqa: SIM102 - the outer test is made at compile time
+        if visit.mixed:
+            if additive:
+                row, key = pairs_of(held, visit.start, config)
+                q_len, kv_len = job.rows.length, job.keys.length
+                bias, hides = read_mask(
+                    options.mask.data, job.sequence, terms.head, row, key, q_len, kv_len
+                )
+                scores = tl.where(hides, -INFINITY, scores + bias.to(tl.float32) * terms.mask_scale)
+            else:
+                bits = options.mask.data
+                seen = _mask_bits(bits, job, terms.head, held, visit.start, band, config)
+                scores = tl.where(seen, scores, -INFINITY)
+    if visit.edge:
+        begin, end = span_of(band, held)
+        begin, end = begin - visit.start, tl.where(held < band.held_len, end - visit.start, 0)
+        column = tl.arange(0, config.step)[None, :]
+        scores = tl.where((column >= begin[:, None]) & (column < end[:, None]), scores, -INFINITY)
+    return scores, scale * LOG2E, capped

@@ -1,0 +1,65 @@
+"""The tiles that a program visits: those that neither position nor the mask leaves empty."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attnkit.backends.triton.dense.band import Band, Reach, band_of, tile_range
+from attnkit.backends.triton.dense.jobs import Held, Job
+from attnkit.backends.triton.dense.mask_scan import Mask
+from attnkit.backends.triton.language import jit
+from attnkit.backends.triton.launch import offset_of
+
+
+class Walk(NamedTuple):
+    """Visits are numbered from `first` to `last - 1`. Without a mask, that is the tile's number."""
+
+    band: Band
+    first: tl.tensor
+    last: tl.tensor
+    full_begin: tl.tensor
+    full_end: tl.tensor
+    entries: tl.tensor
+    """Where in the mask's index this walk's tiles are listed."""
+
+
+class Visit(NamedTuple):
+    start: tl.tensor
+    """The tile's first walked line."""
+    edge: tl.tensor
+    """Whether position hides some of its pairs."""
+    mixed: tl.tensor
+    """Whether the mask hides or changes some of them."""
+
+
+@jit
+def _visits_before(counts: tl.tensor, tile: tl.tensor, mask: Mask) -> tl.tensor:
+    # An index of one tile stands for every tile.
+    spread = mask.tiles == 1
+    return tl.load(counts + tl.where(spread, 1, tile)) * tl.where(spread, tile, 1)
+
+
+@jit
+def walk_of(
+    job: Job, held: Held, head: tl.tensor, reach: Reach, mask: Mask, config: tl.constexpr
+) -> Walk:
+    """The walk of the held lines, under query head `head`'s mask."""
+    band = band_of(reach, job.rows.length, job.keys.length, config.holds_keys)
+    first, last, full_begin, full_end = tile_range(band, held.tile, config)
+    entries = 0
+    if mask is not None:
+        line = offset_of(mask.index, job.sequence, head, held.tile)
+        first = _visits_before(mask.index.base + line, first, mask)
+        last = _visits_before(mask.index.base + line, last, mask)
+        entries = line + mask.tiles + 1
+    return Walk(band, first, last, full_begin, full_end, entries)
+
+
+@jit
+def visit_of(walk: Walk, number: tl.tensor, mask: Mask, config: tl.constexpr) -> Visit:
+    tile, mixed = number, False
+    if mask is not None:
+        spread = mask.tiles == 1
+        entry = tl.load(mask.index.base + walk.entries + tl.where(spread, 0, number))
+        tile, mixed = tl.where(spread, number, entry >> 1), entry & 1 == 1
+    return Visit(tile * config.step, (tile < walk.full_begin) | (tile >= walk.full_end), mixed)
