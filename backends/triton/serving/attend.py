@@ -1,0 +1,135 @@
+"""The main loop: one tile of rows over some of its keys, read through the block table."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attnkit.backends.triton.language import INFINITY, clamp, dot, jit, narrow, widen
+from attnkit.backends.triton.launch import Strided
+from attnkit.backends.triton.serving.memory import load_rows, rows_at, slots_at
+from attnkit.backends.triton.serving.scores import Options, look_up, scores_of, terms_of
+from attnkit.backends.triton.serving.work import Batch, Tile, pages_of, tokens_and_heads
+from attnkit.backends.triton.softmax import absorb, begin_softmax, finish_softmax
+
+
+class Operands(NamedTuple):
+    """The tails are None if there is no tail, and for MLA so is `v`."""
+
+    q: Strided
+    q_tail: Strided
+    k: Strided
+    k_tail: Strided
+    v: Strided
+
+
+@jit
+def value_channels(config: tl.constexpr) -> tl.tensor:
+    """This program's channels of the output."""
+    channels = tl.arange(0, config.value_width)
+    if config.value_slices > 1:
+        channels += tl.program_id(1) * config.value_width
+    return channels
+
+
+@jit
+def _load_main(
+    tensor: Strided, starts: tl.tensor, valid: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    channels = tl.arange(0, config.main_width)
+    return load_rows(starts, valid, tensor.channel, channels, config.main_dim)
+
+
+@jit
+def _load_tail(
+    tensor: Strided, starts: tl.tensor, valid: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    first: tl.constexpr = 0 if config.latent else config.main_dim
+    channels = first + tl.arange(0, config.tail_width)
+    return load_rows(starts, valid, tensor.channel, channels, first + config.tail_dim)
+
+
+@jit
+def _load_queries(
+    operands: Operands, tokens: tl.tensor, heads: tl.tensor, valid: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The parts of the queries in the dtype of the matrix products, and a factor on their scores."""
+    parts: tl.tuple = (_load_main(operands.q, rows_at(operands.q, heads, tokens), valid, config),)
+    if config.tail_dim > 0:
+        starts = rows_at(operands.q_tail, heads, tokens)
+        parts += (_load_tail(operands.q_tail, starts, valid, config),)
+    factor = 1.0
+    if parts[0].dtype.primitive_bitwidth == 8:
+        parts = [widen(part, tl.float16, config.q_format) for part in parts]
+    elif parts[0].dtype == tl.bfloat16 and operands.k.base.dtype.element_ty != tl.bfloat16:
+        # FP8 widens to float16 much faster than to bfloat16, so the queries go there too: each row
+        # is scaled by a power of two that puts its largest entry just below float16's limit.
+        parts = [part.to(tl.float32) for part in parts]
+        peak = tl.max(tl.abs(parts[0]), 1)
+        if config.tail_dim > 0:
+            peak = tl.maximum(peak, tl.max(tl.abs(parts[1]), 1))
+        exponent = clamp((peak.to(tl.int32, bitcast=True) >> 23) - 14, 1, 253)[:, None]
+        factor = (exponent << 23).to(tl.float32, bitcast=True)
+        inverse = (254 - exponent << 23).to(tl.float32, bitcast=True)
+        parts = [(part * inverse).to(tl.float16) for part in parts]
+    return parts, factor
+
+
+@jit
+def attend(
+    operands: Operands,
+    batch: Batch,
+    options: Options,
+    tile: Tile,
+    first_step: tl.tensor,
+    last_step: tl.tensor,
+    leads: tl.tensor,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The output and LSE over the key tiles from `first_step` to before `last_step`.
+
+    Of a tile's pieces, the one that `leads` takes the sinks.
+    """
+    lines = tl.minimum(tl.arange(0, config.rows), tile.rows.size - 1)
+    tokens, heads = tokens_and_heads(tile.rows, lines, config)
+    exists = tl.arange(0, config.rows) < tile.rows.size
+    q, q_factor = _load_queries(operands, tokens, heads, exists, config)
+    terms = terms_of(options, tile, heads, q_factor)
+    dtype: tl.constexpr = q[0].dtype
+    kv_head = tile.rows.kv_head
+    state = begin_softmax(config.rows)
+    out = tl.full([config.rows, config.value_width], 0, tl.float32)
+
+    for step in range(first_step, last_step):
+        start = tile.begin + step * config.keys
+        keys = start + tl.arange(0, config.keys)
+        valid = keys < tile.end
+        page, offset = pages_of(batch, tile.sequence, keys, valid, config)
+
+        k = _load_main(operands.k, slots_at(operands.k, kv_head, page, offset), valid, config)
+        k = widen(k, dtype, config.kv_format)
+        dots = dot(q[0], tl.trans(k), None, config.precision)
+        if config.tail_dim > 0:
+            starts = slots_at(operands.k_tail, kv_head, page, offset)
+            tail = _load_tail(operands.k_tail, starts, valid, config)
+            dots = dot(q[1], tl.trans(widen(tail, dtype, config.kv_format)), dots, config.precision)
+
+        scores, unit = scores_of(dots, options, terms, tile, start, config)
+        state, weights, factor = absorb(state, scores, unit)
+
+        if config.latent:
+            v = k
+        else:
+            starts = slots_at(operands.v, kv_head, page, offset)
+            channels = value_channels(config)
+            v = load_rows(starts, valid, operands.v.channel, channels, config.value_dim)
+            v = widen(v, dtype, config.kv_format)
+        out = dot(narrow(weights, dtype), v, out * factor[:, None], config.precision)
+
+    if options.sinks is None:
+        factor, lse = finish_softmax(state)
+    else:
+        sinks = tl.where(leads, tl.load(options.sinks + heads), -INFINITY)
+        factor, lse = finish_softmax(state, sinks)
+    if options.v_scale is not None:
+        factor *= look_up(options.v_scale, tile, kv_head)
+    return out * factor[:, None], lse

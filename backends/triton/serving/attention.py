@@ -1,0 +1,140 @@
+"""Launches paged attention and MLA decode. Nothing here reads a length: only bounds are known."""
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.triton.launch import Strided, launch
+from attnkit.backends.triton.serving.attend import Operands
+from attnkit.backends.triton.serving.config import config_of, padded
+from attnkit.backends.triton.serving.memory import token_major
+from attnkit.backends.triton.serving.results import NOTE_FIELDS, Pieces, Results, merge_pieces
+from attnkit.backends.triton.serving.scores import options_of
+from attnkit.backends.triton.serving.splits import Cuts, attend_tiles
+from attnkit.backends.triton.serving.stream import attend_streams
+from attnkit.backends.triton.serving.work import Batch
+from attnkit.dispatch.backend import Kernel, Knobs
+from attnkit.dispatch.calls import OPEN
+from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.serving_calls import MlaDecodeCall, PagedCall
+
+# Batch-invariant cuts. They fix the order of a sequence's sums, so no policy may change them.
+_PIECE_KEYS = 512
+_MOST_PIECES = 32
+_LONGEST_CUT = 4
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _batch_of(call: PagedCall) -> Batch:
+    tokens, (page_count, page_size, kv_heads, _) = call.q.shape[0], call.k_pages.shape
+    table, ranges, (left, right) = call.block_table, call.prefix_ranges, call.reach
+    return Batch(
+        size=table.shape[0],
+        tokens=tokens,
+        q_len=call.max_seqlen_q if call.cu_seqlens_q is None else tokens,
+        offsets=call.cu_seqlens_q,
+        starts=call.kv_starts,
+        lengths=call.kv_lengths,
+        capacity=min(table.shape[1] * page_size, OPEN),
+        table=table,
+        table_stride=table.stride(0),
+        page_count=min(page_count, 2**31 - 1),
+        page_size=min(page_size, OPEN),
+        kv_heads=kv_heads,
+        left=left,
+        right=right,
+        ranges=ranges,
+        range_count=0 if ranges is None else ranges.shape[1],
+    )
+
+
+class _Attention:
+    def __init__(self, problem: Problem, knobs: Knobs) -> None:
+        self.config, self.alignment = config_of(problem, knobs), problem.alignment
+        self.streams = knobs["schedule"] == "stream_k"
+        self.invariant = "batch_invariant" in problem.features
+        self.splits = int(knobs.get("kv_splits", 0))
+        self.resident = problem.device.units * max(int(knobs["programs_per_unit"]), 1)
+
+    def paged(self, call: PagedCall) -> None:
+        config, aligned = self.config, self.alignment
+        q = token_major(call.q, aligned, config.q_format)
+        k, v = (token_major(x, aligned, config.kv_format) for x in (call.k_pages, call.v_pages))
+        self._run(call, q, k, (q, k), v)
+
+    def mla_decode(self, call: MlaDecodeCall) -> None:
+        paged = call.latent_part()
+        tensors = paged.q, call.latent_pages, call.q_rope.flatten(0, 1), call.rope_pages
+        q, k, q_rope, k_rope = (token_major(tensor, self.alignment) for tensor in tensors)
+        self._run(paged, q, k, (q_rope, k_rope), None)
+
+    def _run(
+        self,
+        call: PagedCall,
+        q: Strided,
+        k: Strided,
+        tails: tuple[Strided, Strided],
+        v: Strided | None,
+    ) -> None:
+        config, batch = self.config, _batch_of(call)
+        q_tail, k_tail = tails if config.tail_dim else (None, None)
+        results = Results(token_major(call.out, self.alignment), call.lse)
+        shared = Operands._make((q, q_tail, k, k_tail, v)), batch, options_of(call), results
+        if batch.offsets is None:
+            each = _ceil(batch.q_len * config.group, config.rows)
+            tiles = batch.size * each
+        else:
+            each, tiles = 1, batch.tokens * config.group // config.rows + batch.size
+        if self.streams:
+            lanes, ordinals = each * batch.kv_heads, tiles // each
+            streams = self._stream_count(batch, lanes, ordinals)
+            programs = notes = streams * lanes
+            slots = (streams + ordinals) * lanes
+            pieces = self._pieces(call.out, notes, slots, batch.q_len, lanes)
+            kernel, schedule = attend_streams, (pieces,)
+        else:
+            notes = tiles * batch.kv_heads
+            cuts = self._cuts(batch, notes, call.max_seqlen_k)
+            programs, pieces = notes * cuts.programs, None
+            if cuts.most > 1:
+                slots = (batch.size * cuts.short_tiles or tiles) * batch.kv_heads * cuts.most
+                pieces = self._pieces(call.out, notes, slots, cuts.longest, 1)
+            kernel, schedule = attend_tiles, (pieces, cuts)
+        grid = (programs, config.value_slices)
+        launch(kernel, grid, *shared, *schedule, config, warps=config.warps, stages=config.stages)
+        if pieces is not None:
+            width = padded(config.value_dim)
+            launch(merge_pieces, (notes * pieces.rows,), results, pieces, batch, width, config)
+
+    def _stream_count(self, batch: Batch, lanes: int, ordinals: int) -> int:
+        wanted = self.splits * ordinals or self.resident // lanes
+        return max(min(wanted, ordinals * _ceil(batch.capacity, self.config.keys)), 1)
+
+    def _cuts(self, batch: Batch, jobs: int, likely_keys: int) -> Cuts:
+        config = self.config
+        steps = _ceil(likely_keys, config.keys)
+        idle = max(min(self.resident // jobs, steps // 2), 1)
+        if not self.invariant:
+            most = min(self.splits, _ceil(batch.capacity, config.keys)) or idle
+            return Cuts(most, 1, batch.q_len, 0, most)
+        longest = min(batch.q_len, _LONGEST_CUT)
+        most = min(_ceil(batch.capacity, _PIECE_KEYS), _MOST_PIECES)
+        if batch.offsets is None and batch.q_len > longest:
+            most = 1
+        short_tiles = _ceil(longest * config.group, config.rows)
+        programs = min(most, _ceil(likely_keys, _PIECE_KEYS))
+        return Cuts(most, _PIECE_KEYS // config.keys, longest, short_tiles, programs)
+
+    def _pieces(self, like: Tensor, notes: int, slots: int, queries: int, step: int) -> Pieces:
+        rows = min(queries * self.config.group, self.config.rows)
+        outs = like.new_empty(slots * rows * self.config.value_dim, dtype=torch.float32)
+        lses = like.new_empty(slots * rows, dtype=torch.float32)
+        fields = like.new_empty(notes * NOTE_FIELDS.value, dtype=torch.int32)
+        return Pieces(Strided(outs, 0, 0, 0, 1, 16), lses, rows, step, fields)
+
+
+def build(problem: Problem, knobs: Knobs) -> Kernel:
+    attention = _Attention(problem, knobs)
+    return attention.paged if problem.op == "paged" else attention.mla_decode

@@ -1,0 +1,106 @@
+"""What a paged or MLA kernel is compiled for, and which of those fit a chip."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+
+from attnkit.backends.triton import chips
+from attnkit.dispatch.backend import Knobs, KnobValue
+from attnkit.dispatch.problem import Problem
+
+_WIDEST_VALUES = 512
+_REGISTER_BYTES = 128 * 1024
+"""Half of a compute unit's registers: what the accumulator of one tile may take."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A program holds one tile of rows, each a query of one of a KV head's `group` heads.
+
+    Queries and keys have a main and a tail part, which for MLA are the latent and the rope part.
+    Each `width` is its `dim`, padded to a power of two.
+    """
+
+    rows: int
+    keys: int
+    group: int
+    main_dim: int
+    main_width: int
+    tail_dim: int
+    tail_width: int
+    latent: bool
+    """Whether the main part of the keys is also the values, and the tail a tensor of its own."""
+    value_dim: int
+    value_width: int
+    """Less than `value_dim` where programs share the channels of the output."""
+    page_size: int
+    """0 for a size that is given at run time."""
+    warps: int
+    stages: int
+    signed_scale: bool
+    alibi_sqrt: bool
+    precision: str
+    fast_tanh: bool
+    q_format: str
+    kv_format: str
+
+    @property
+    def value_slices(self) -> int:
+        return -(-self.value_dim // self.value_width)
+
+
+def padded(channels: int, least: int = 16) -> int:
+    """Triton's sizes are powers of two, and its matrix products have a least size."""
+    return max(1 << (channels - 1).bit_length(), least) if channels else 0
+
+
+def config_of(problem: Problem, knobs: Knobs) -> Config:
+    latent, dim, page = problem.op == "mla_decode", problem.head_dim, problem.page_size
+    half = padded(dim) // 2
+    main = problem.value_dim if latent else half if padded(max(dim - half, 0)) < half else dim
+    main = min(main, dim)
+    rows, value_width = int(knobs["block_m"]), min(padded(problem.value_dim), _WIDEST_VALUES)
+    return Config(
+        rows=rows,
+        keys=int(knobs["block_n"]),
+        group=problem.heads // problem.kv_heads,
+        main_dim=main,
+        main_width=padded(main),
+        tail_dim=dim - main,
+        tail_width=padded(dim - main),
+        latent=latent,
+        value_dim=problem.value_dim,
+        value_width=value_width,
+        # A contiguous cache is one page a sequence, and its length must not cause a compile.
+        page_size=page if page == padded(page, 1) and page <= 256 else 0,
+        warps=8 if rows == 128 or rows * value_width >= 32 * 512 else 4,
+        # A key's address comes from a load too, and the two loads share the stages.
+        stages=3 if knobs["prefetch"] else 1,
+        signed_scale=not problem.features.isdisjoint(("nonpositive_scale", "scales")),
+        alibi_sqrt="alibi_sqrt" in problem.features,
+        precision=chips.dot_precision(problem),
+        fast_tanh=chips.has_fast_tanh(problem),
+        q_format=chips.fp8_format(problem.device, problem.dtype),
+        kv_format=chips.fp8_format(problem.device, problem.kv_dtype),
+    )
+
+
+def _fits(problem: Problem, config: Config) -> bool:
+    return config.rows * config.value_width * 4 <= _REGISTER_BYTES
+
+
+def variants(problem: Problem) -> list[Knobs]:
+    # Where stream-K cuts a sequence depends on all the others.
+    schedules = ("tiles",) if "batch_invariant" in problem.features else ("tiles", "stream_k")
+    every: list[Knobs] = [
+        {"block_m": rows, "block_n": keys, "prefetch": prefetch, "schedule": schedule}
+        for rows, keys, prefetch, schedule in product(
+            (16, 32, 64, 128), (64, 32, 16, 128), (True, False), schedules
+        )
+    ]
+    return [knobs for knobs in every if _fits(problem, config_of(problem, knobs))]
+
+
+def open_knobs(problem: Problem) -> Mapping[str, KnobValue]:
+    splits = {} if "batch_invariant" in problem.features else {"kv_splits": 0}
+    return {**splits, "programs_per_unit": 1}

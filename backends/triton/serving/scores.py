@@ -1,0 +1,99 @@
+"""From dot products to scores: scales, softcap, ALiBi, the bias among new tokens, and hiding."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from attnkit.backends.triton.language import INFINITY, LOG2E, jit, tanh
+from attnkit.backends.triton.launch import Strided, strided
+from attnkit.backends.triton.serving.work import Tile
+from attnkit.dispatch.serving_calls import PagedCall
+
+
+class Options(NamedTuple):
+    """A call's options. Those that are None are compiled out."""
+
+    scale: float
+    softcap: float | None
+    slopes: Strided
+    sinks: tl.tensor
+    qq_bias: tl.tensor
+    qq_size: int
+    q_scale: Strided
+    k_scale: Strided
+    v_scale: Strided
+
+
+def options_of(call: PagedCall) -> Options:
+    def table(tensor: Tensor | None) -> Strided | None:
+        return None if tensor is None else strided(tensor)
+
+    bias = call.qq_bias, 0 if call.qq_bias is None else call.qq_bias.shape[0]
+    scales = table(call.q_scale), table(call.k_scale), table(call.v_scale)
+    slopes = table(call.alibi_slopes)
+    return Options._make((call.scale, call.softcap, slopes, call.sinks, *bias, *scales))
+
+
+@jit
+def look_up(table: Strided, tile: Tile, head: tl.tensor) -> tl.tensor:
+    """The entry of a `(B, heads)` table."""
+    row = table.base + tile.sequence.number.to(tl.int64) * table.batch
+    return tl.load(row + head.to(tl.int64) * table.head)
+
+
+class Terms(NamedTuple):
+    """What a tile's scores need that is the same for all its keys."""
+
+    scale: tl.tensor
+    """A number, or a column with one for each row."""
+    slopes: tl.tensor
+    plain_begin: tl.tensor
+    """From here to `plain_end`, every row sees every key and no `qq_bias` applies."""
+    plain_end: tl.tensor
+
+
+@jit
+def terms_of(options: Options, tile: Tile, heads: tl.tensor, q_factor: tl.tensor) -> Terms:
+    scale, slopes, plain_end = options.scale * q_factor, 0.0, tl.min(tile.ends, 0)
+    if options.q_scale is not None:
+        scale *= look_up(options.q_scale, tile, tile.rows.kv_head)
+        scale *= look_up(options.k_scale, tile, tile.rows.kv_head)
+    if options.slopes is not None:
+        slopes = look_up(options.slopes, tile, heads)[:, None]
+    if options.qq_bias is not None:
+        plain_end = tl.minimum(plain_end, tile.sequence.kv_len - tile.sequence.q_len)
+    return Terms(scale, slopes, tl.max(tile.begins, 0), plain_end)
+
+
+@jit
+def scores_of(
+    dots: tl.tensor,
+    options: Options,
+    terms: Terms,
+    tile: Tile,
+    start: tl.tensor,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores of the keys from `start` on, and the positive unit that turns them to base 2."""
+    scores, scale = dots, terms.scale
+    keys = (start + tl.arange(0, config.keys))[None, :]
+    if options.softcap is not None:
+        scores, scale = tanh(dots * (scale / options.softcap), config.fast_tanh), options.softcap
+    additive: tl.constexpr = options.slopes is not None or options.qq_bias is not None
+    if additive or config.signed_scale or len(terms.scale.shape) > 0:
+        scores, scale = scores * scale, 1.0
+    if options.slopes is not None:
+        behind = (tile.positions[:, None] - keys).to(tl.float32)
+        distance = tl.sqrt(tl.maximum(behind, 0.0)) if config.alibi_sqrt else tl.abs(behind)
+        scores -= terms.slopes * distance
+    if (start < terms.plain_begin) | (start + config.keys > terms.plain_end):
+        seen = (keys >= tile.begins[:, None]) & (keys < tile.ends[:, None])
+        if options.qq_bias is not None:
+            old = tile.sequence.kv_len - tile.sequence.q_len
+            row, column = tile.positions[:, None] - old, keys - old
+            inside = (row < options.qq_size) & (column >= 0) & (column < options.qq_size)
+            bias = tl.load(options.qq_bias + row.to(tl.int64) * options.qq_size + column, inside, 0)
+            scores, seen = scores + bias, seen & (bias != -INFINITY)
+        scores = tl.where(seen, scores, -INFINITY)
+    return scores, scale * LOG2E

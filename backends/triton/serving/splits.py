@@ -1,0 +1,84 @@
+"""The `tiles` schedule: a few programs for each tile of rows, which share its keys."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attnkit.backends.triton.language import jit, kernel
+from attnkit.backends.triton.serving.attend import Operands, attend
+from attnkit.backends.triton.serving.results import (
+    Pieces,
+    Results,
+    clear_note,
+    store_piece,
+    write_note,
+)
+from attnkit.backends.triton.serving.scores import Options
+from attnkit.backends.triton.serving.work import (
+    Batch,
+    Tile,
+    find_tile,
+    step_count,
+    tile_at,
+    tile_count,
+)
+
+
+class Cuts(NamedTuple):
+    """How a tile's keys are cut into pieces. Only `programs` never changes a result's bits."""
+
+    most: int
+    """The most pieces, and so the slots of each tile."""
+    least_steps: int
+    """The fewest tiles of keys in a piece but the last."""
+    longest: int
+    """A sequence with more queries is not cut."""
+    short_tiles: int
+    """If not 0, the most tiles of a sequence that is cut. Only those have slots then."""
+    programs: int
+    """For each tile. They take its pieces in turn."""
+
+
+@jit
+def _piece_size(cuts: Cuts, tile: Tile, steps: tl.tensor) -> tl.tensor:
+    size = tl.maximum((steps + cuts.most - 1) // cuts.most, cuts.least_steps)
+    return tl.where(tile.sequence.q_len <= cuts.longest, size, tl.maximum(steps, 1))
+
+
+@kernel
+def attend_tiles(
+    operands: Operands,
+    batch: Batch,
+    options: Options,
+    results: Results,
+    pieces: Pieces,
+    cuts: Cuts,
+    config: tl.constexpr,
+) -> None:
+    # From the last tile down, so that a causal prefill starts with its longest.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    job, turn = program // cuts.programs, program % cuts.programs
+    ordinal, kv_head = job // batch.kv_heads, job % batch.kv_heads
+    sequence, index = find_tile(batch, ordinal, config)
+    if pieces is not None:  # noqa: SIM102 - the outer test is made at compile time
+        if (turn == 0) & (tl.program_id(1) == 0):
+            clear_note(pieces, job)
+    if (index < 0) | (index >= tile_count(sequence, config)):
+        return
+    tile = tile_at(batch, sequence, index, kv_head, config)
+    steps = step_count(tile, config)
+    if pieces is None:
+        out, lse = attend(operands, batch, options, tile, 0, steps, True, config)
+        store_piece(results, None, batch, tile.rows, True, 0, out, lse, config)
+    else:
+        size = _piece_size(cuts, tile, steps)
+        count = tl.maximum((steps + size - 1) // size, 1)
+        place = tl.where(cuts.short_tiles > 0, sequence.number * cuts.short_tiles + index, ordinal)
+        slot = (place * batch.kv_heads + kv_head) * cuts.most
+        if (turn == 0) & (tl.program_id(1) == 0):
+            write_note(pieces, job, count, slot, tile.rows)
+        for piece in range(turn, count, cuts.programs):
+            first, last = piece * size, tl.minimum(piece * size + size, steps)
+            out, lse = attend(operands, batch, options, tile, first, last, piece == 0, config)
+            whole = count == 1
+            store_piece(results, pieces, batch, tile.rows, whole, slot + piece, out, lse, config)

@@ -1,0 +1,154 @@
+"""From the lengths on the GPU to tiles of rows and the keys that they see. All reads are clamped."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attnkit.backends.triton.language import clamp, jit
+
+
+class Batch(NamedTuple):
+    """Where the sequences are. A field that is None is compiled out."""
+
+    size: int
+    tokens: int
+    q_len: int
+    """Every sequence's number of queries, or with `offsets` that of the whole batch."""
+    offsets: tl.tensor
+    starts: tl.tensor
+    lengths: tl.tensor
+    capacity: int
+    table: tl.tensor
+    table_stride: tl.int64
+    page_count: int
+    page_size: int
+    kv_heads: int
+    left: int
+    right: int
+    ranges: tl.tensor
+    range_count: int
+
+
+class Sequence(NamedTuple):
+    """One sequence, or a vector of them."""
+
+    number: tl.tensor
+    first_token: tl.tensor
+    q_len: tl.tensor
+    start: tl.tensor
+    kv_len: tl.tensor
+
+
+@jit
+def sequence_at(batch: Batch, number: tl.tensor) -> Sequence:
+    first_token, q_len = number * batch.q_len, number * 0 + batch.q_len
+    if batch.offsets is not None:
+        first_token = clamp(tl.load(batch.offsets + number), 0, batch.tokens)
+        q_len = clamp(tl.load(batch.offsets + number + 1), first_token, batch.tokens) - first_token
+    end = clamp(tl.load(batch.lengths + number), 0, batch.capacity)
+    start = end * 0
+    if batch.starts is not None:
+        start = clamp(tl.load(batch.starts + number), 0, end)
+    return Sequence(number, first_token, q_len, start, end - start)
+
+
+@jit
+def tile_count(sequence: Sequence, config: tl.constexpr) -> tl.tensor:
+    return (sequence.q_len * config.group + config.rows - 1) // config.rows
+
+
+@jit
+def first_ordinal(first_token: tl.tensor, number: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Numbers the tiles of packed sequences in order, leaving at most one gap for each."""
+    return first_token * config.group // config.rows + number
+
+
+@jit
+def find_tile(
+    batch: Batch, ordinal: tl.tensor, config: tl.constexpr
+) -> tuple[Sequence, tl.tensor]:
+    """The sequence of the tile with this ordinal, and the tile's index in it, which may be a gap."""
+    if batch.offsets is None:
+        each = (batch.q_len * config.group + config.rows - 1) // config.rows
+        sequence, index = sequence_at(batch, ordinal // each), ordinal % each
+    else:
+        low, high = 0, batch.size
+        while high - low > 1:
+            middle = (low + high) // 2
+            token = clamp(tl.load(batch.offsets + middle), 0, batch.tokens)
+            reached = first_ordinal(token, middle, config) <= ordinal
+            low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+        sequence = sequence_at(batch, ordinal * 0 + low)
+        index = ordinal - first_ordinal(sequence.first_token, sequence.number, config)
+    return sequence, index
+
+
+class Rows(NamedTuple):
+    """A run of a KV head's rows, counted through the batch: row `n` is of token `n // group`."""
+
+    kv_head: tl.tensor
+    first: tl.tensor
+    size: tl.tensor
+
+
+@jit
+def tokens_and_heads(
+    rows: Rows, lines: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    row = rows.first + lines
+    return row // config.group, rows.kv_head * config.group + row % config.group
+
+
+class Tile(NamedTuple):
+    """Some rows, and for each the keys from `begins` to `ends` that it sees."""
+
+    sequence: Sequence
+    rows: Rows
+    positions: tl.tensor
+    begins: tl.tensor
+    ends: tl.tensor
+    begin: tl.tensor
+    """The first key that any row sees."""
+    end: tl.tensor
+
+
+@jit
+def tile_at(
+    batch: Batch, sequence: Sequence, index: tl.tensor, kv_head: tl.tensor, config: tl.constexpr
+) -> Tile:
+    first = index * config.rows
+    size = tl.minimum(sequence.q_len * config.group - first, config.rows)
+    # Lines past the end copy the last row, and so widen no range.
+    lines = first + tl.minimum(tl.arange(0, config.rows), size - 1)
+    positions = lines // config.group + (sequence.kv_len - sequence.q_len)
+    begins, lasts = positions - batch.left, positions + batch.right
+    if batch.ranges is not None:
+        # The window and each range that applies hold the row's own position: they form one span.
+        ranges = batch.ranges + sequence.number.to(tl.int64) * batch.range_count * 2
+        for pair in range(batch.range_count):
+            low, high = tl.load(ranges + 2 * pair), tl.load(ranges + 2 * pair + 1)
+            inside = (low < high) & (low <= positions) & (positions <= high)
+            begins = tl.where(inside, tl.minimum(begins, low), begins)
+            lasts = tl.where(inside, tl.maximum(lasts, high), lasts)
+    begins, ends = clamp(begins, 0, sequence.kv_len), clamp(lasts, -1, sequence.kv_len - 1) + 1
+    rows = Rows(kv_head, sequence.first_token * config.group + first, size)
+    return Tile(sequence, rows, positions, begins, ends, tl.min(begins, 0), tl.max(ends, 0))
+
+
+@jit
+def step_count(tile: Tile, config: tl.constexpr) -> tl.tensor:
+    """How many tiles of keys there are from `tile.begin` on."""
+    return (tile.end - tile.begin + config.keys - 1) // config.keys
+
+
+@jit
+def pages_of(
+    batch: Batch, sequence: Sequence, keys: tl.tensor, valid: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The page of each key, and its offset there."""
+    size = config.page_size if config.page_size > 0 else batch.page_size
+    slots = (keys + sequence.start).to(tl.uint32)
+    row = batch.table + sequence.number.to(tl.int64) * batch.table_stride
+    columns = slots // tl.cast(size, tl.uint32)
+    pages = tl.load(row + columns.to(tl.int32), valid, 0)
+    return clamp(pages, 0, batch.page_count - 1), slots % tl.cast(size, tl.uint32)
