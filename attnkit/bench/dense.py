@@ -238,7 +238,7 @@ class DenseInputs:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
             out: Tensor = attnkit.varlen_attention(q, k, v, cu_q, cu_k, length, length, **options)
-            return out.unflatten(0, (batch, length)).transpose(1, 2)
+            return out.view(batch, length, *out.shape[1:]).transpose(1, 2)
 
         return attend
 

@@ -114,7 +114,7 @@ def _model(heads: int, device: torch.device) -> Any:
     )
     torch.manual_seed(0)
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def select_rows(request: Request, groups: dict[str, Group]) -> dict[str, Row]:
         for name, group in groups.items()
         if group.on_cpu or name == "shapes" or request.tiny or torch.cuda.is_available()
     ]
-    chosen = {}
+    chosen: dict[str, Row] = {}
     for selector in [*request.selectors, *["shapes"] * bool(request.shapes)] or runnable:
         name = selector.partition(".")[0]
         if name not in groups:

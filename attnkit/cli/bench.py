@@ -101,8 +101,8 @@ def _make_folder(folder: Path) -> None:
 def _follow(
     show: Callable[[str], None], out: Path | None, message: Message, results: Results
 ) -> None:
-    if isinstance(message, Started):
-        show(f"{len(message.rows)} rows to run")
+    if isinstance(message, Started) and not results.rows:
+        show(f"rows to run: {len(message.rows)}")
     elif isinstance(message, Finished):
         show(report.row_line(message.row))
         if out is not None:

@@ -1,0 +1,106 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.bench import worker
+from attnkit.bench.dense import Dense
+from attnkit.bench.request import Finished, Request
+from attnkit.bench.rows import GROUPS, group_of_shapes
+from tests.bench.faulty import Faulty
+
+CPU = torch.device("cpu")
+
+
+def run(*selectors, **options):
+    messages = []
+    worker.work(Request(selectors=selectors, tiny=True, rounds=1, **options), messages.append)
+    return [message.row for message in messages if isinstance(message, Finished)]
+
+
+@pytest.mark.parametrize("group", [name for name in GROUPS if name != "first-call"])
+def test_every_row_runs_and_is_right(group):
+    # FlexAttention is left out: compiling it takes minutes.
+    peers = "torch", "matmuls", "cublas", "own-causal", "own-varlen", "own-bf16", "own-even"
+    rows = run(group, contestants=("attnkit", *peers), warm=True)
+    assert len(rows) == len(GROUPS[group].rows)
+    for row in rows:
+        statuses = {name: outcome.status for name, outcome in row.outcomes.items()}
+        assert set(statuses.values()) <= {"ok", "declined"}, row
+        assert all(statuses[name] == "ok" for name in {"attnkit", *row.peers} & set(statuses)), row
+
+
+def test_rates_follow_from_work_and_time():
+    (row,) = run(shapes=("1x64x2x32/16,causal,train",), contestants=("attnkit", "torch"))
+    ours, theirs = row.outcomes["attnkit"], row.outcomes["torch"]
+    flops = 3.5 * 2 * 2 * (64 * 65 // 2) * (32 + 16)
+    assert ours.value == pytest.approx(flops / ours.seconds / 1e12)
+    assert row.ratio("attnkit", "torch") == pytest.approx(theirs.seconds / ours.seconds)
+
+
+@pytest.mark.parametrize(
+    ("options", "pairs"),
+    [
+        ({"causal": True, "window": 4}, 2 * (1 + 2 + 3 + 4 * 13)),
+        ({"mask": "padding"}, 16 * 16 + 16 * 9),
+        ({"mask": "causal"}, 2 * 136),
+    ],
+)
+def test_only_visible_pairs_count_as_work(options, pairs):
+    entry = Dense(2, 16, 1, 1, 8, **options).prepare(CPU)("default")
+    assert entry.work == 2 * pairs * 16
+
+
+def one_head_off(result):
+    result[0][-1, -1] *= 1.05
+    return result
+
+
+def one_nan(result):
+    result[0][0, 0, -1, 0] = torch.nan
+    return result
+
+
+def raising(result):
+    raise RuntimeError("the kernel is broken")
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "status"),
+    [
+        (one_head_off, "forward", "wrong"),
+        (one_nan, "forward", "wrong"),
+        (lambda found: replace(found, k=found.k * 1.05), "backward", "wrong"),
+        (raising, "forward", "failed"),
+    ],
+)
+def test_a_faulty_contestant_is_not_timed_and_the_rest_are(fault, op, status):
+    attnkit.register_backend(Faulty("faulty", fault, op))
+    try:
+        (row,) = run("training.4", contestants=("faulty", "reference"))
+    finally:
+        attnkit.unregister_backend("faulty")
+    assert (row.outcomes["faulty"].status, row.value("faulty")) == (status, None)
+    assert row.value("reference") > 0
+
+
+def test_a_shape_reads_as_its_label():
+    (row,) = group_of_shapes(("2x5003x32/8x192/128, causal,float16,train",)).rows
+    assert row.workload.label == "2x5003x32/8x192/128, causal, float16, train"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"selectors": ("forwards",)}, "group is 'forwards'"),
+        ({"selectors": ("forward.11",)}, r"forward\.1 to forward\.10"),
+        ({"contestants": ("fa4",)}, "contestant is 'fa4'"),
+        ({"contestants": ("triton:block_m",)}, "block_m=128"),
+        ({"shapes": ("2x0x4x64",)}, "BxLxH"),
+        ({"shapes": ("2x8x4/3x64",)}, "must divide"),
+    ],
+)
+def test_bad_requests_are_named(options, message):
+    with pytest.raises(attnkit.InputError, match=message):
+        worker.work(Request(tiny=True, **options), print)
