@@ -1,0 +1,184 @@
+import inspect
+import subprocess
+import sys
+from functools import partial
+from types import ModuleType
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.compat import flash_attn
+from attnkit.compat.flash_attn.bert_padding import pad_input, unpad_input
+from attnkit.compat.flash_attn.layers.rotary import apply_rotary_emb
+from attnkit.testing import oracle, varlen_oracle
+from tests.compat.helpers import assert_matches, rotated
+
+TAIL = (
+    "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 "
+    "alibi_slopes=None deterministic=False return_attn_probs=False"
+)
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+SIGNATURES = {
+    "func": f"q k v {TAIL}",
+    "qkvpacked_func": f"qkv {TAIL}",
+    "kvpacked_func": f"q kv {TAIL}",
+    "varlen_func": f"q k v {LENGTHS} {TAIL} block_table=None",
+    "varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL}",
+    "varlen_kvpacked_func": f"q kv {LENGTHS} {TAIL}",
+    "with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None "
+    "cache_seqlens=None cache_batch_idx=None cache_leftpad=None block_table=None "
+    "softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 rotary_interleaved=True "
+    "alibi_slopes=None num_splits=0 return_softmax_lse=False",
+}
+
+
+@pytest.mark.parametrize(("name", "expected"), SIGNATURES.items())
+def test_signatures_are_flash_attns(name, expected):
+    parameters = inspect.signature(getattr(flash_attn, f"flash_attn_{name}")).parameters.values()
+    bare = (str(p.replace(annotation=p.empty)).replace(" ", "") for p in parameters)
+    assert " ".join(bare) == expected
+
+
+@pytest.fixture(params=["plain", "causal", "everything"])
+def options(request, device):
+    """The positional arguments after `dropout_p`, and what they mean."""
+    if request.param == "plain":
+        return (None, False, [-1, -2], 0.0, None, False), {}
+    if request.param == "causal":
+        return (None, True, (-1, -1), 0.0, None, False), {"causal": True}
+    slopes = torch.tensor([[0.5, 0.25, 0.1, 0], [0, 1, 0.3, 0.2]], device=device)
+    meaning = {"scale": 0.3, "window": (5, 2), "softcap": 2.0, "alibi_slopes": slopes}
+    return (0.3, False, (5, 2), 2.0, slopes, True), meaning
+
+
+def test_dense_functions(randn, options):
+    tail, meaning = options
+    q, kv, qkv = (
+        x.requires_grad_()
+        for x in (randn(2, 19, 4, 64), randn(2, 13, 2, 2, 64), randn(2, 13, 3, 4, 64))
+    )
+    maths = partial(oracle, q, *kv.unbind(2), layout="blhd", **meaning)
+    out = flash_attn.flash_attn_func(q, *kv.unbind(2), 0.0, *tail)
+    assert out.is_contiguous()
+    assert_matches(out, maths, q, kv)
+    out, lse, _ = flash_attn.flash_attn_kvpacked_func(q, kv, 0.0, *tail, True)
+    assert_matches(out, maths, q, kv, lse=lse)
+    out = flash_attn.flash_attn_qkvpacked_func(qkv, 0.0, *tail)
+    assert_matches(out, partial(oracle, *qkv.unbind(2), layout="blhd", **meaning), qkv)
+
+
+def test_packed_functions(randn, ints, options):
+    tail, meaning = options
+    cu_q, cu_k = ints([0, 9, 20]), ints([0, 4, 21])
+    q, kv, qkv = (
+        x.requires_grad_() for x in (randn(20, 4, 64), randn(21, 2, 2, 64), randn(20, 3, 4, 64))
+    )
+    maths = partial(varlen_oracle, q, *kv.unbind(1), cu_q, cu_k, **meaning)
+    out = flash_attn.flash_attn_varlen_func(q, *kv.unbind(1), cu_q, cu_k, 11, 17, 0.0, *tail)
+    assert_matches(out, maths, q, kv)
+    arguments = q, kv, cu_q, cu_k, 11, 17, 0.0, *tail, True
+    out, lse, _ = flash_attn.flash_attn_varlen_kvpacked_func(*arguments)
+    assert_matches(out, maths, q, kv, lse=lse)
+    out = flash_attn.flash_attn_varlen_qkvpacked_func(qkv, cu_q, 11, 0.0, *tail)
+    assert_matches(out, partial(varlen_oracle, *qkv.unbind(1), cu_q, cu_q, **meaning), qkv)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_packed_queries_on_pages(randn, ints, options, grad):
+    tail, meaning = options
+    cu_q, cu_k, table = ints([0, 3, 14]), ints([0, 4, 25]), ints([[1, -1], [3, 0]])
+    q, k, v = (x.requires_grad_(grad) for x in (randn(14, 4, 64), *randn(2, 4, 16, 2, 64).clone()))
+
+    def maths(dtype):
+        packed = (torch.cat([x[1, :4], x[3], x[0, :5]]) for x in (k, v))
+        return varlen_oracle(q, *packed, cu_q, cu_k, dtype=dtype, **meaning)
+
+    out = flash_attn.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 11, 21, 0.0, *tail, False, table)
+    assert_matches(out, maths, *(q, k, v) * grad)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_negative_weights_are_the_dropped_ones(randn, ints, packed):
+    q, k, v = randn(3, 2, 24, 2, 64)
+    options = {"dropout_p": 0.25, "causal": True, "return_attn_probs": True}
+    if packed:
+        cu = ints([0, 24, 40])
+        flat = (x.flatten(0, 1)[:40] for x in (q, k, v))
+        out, _, weights = flash_attn.flash_attn_varlen_func(*flat, cu, cu, 24, 24, **options)
+        out = pad_input(out, torch.arange(40, device=q.device), 2, 24)
+    else:
+        out, _, weights = flash_attn.flash_attn_func(q, k, v, **options)
+    close = partial(torch.testing.assert_close, atol=16 * torch.finfo(q.dtype).eps, rtol=0)
+    close(out, (weights.clamp(min=0) / 0.75 @ v.transpose(1, 2)).transpose(1, 2))
+    close(weights[:, :, :16].abs().sum(-1), torch.ones_like(weights[:, :, :16, 0]))
+    assert 0.2 < (weights < 0).sum() / (weights != 0).sum() < 0.3
+
+
+def test_padding_helpers(randn, ints):
+    x = randn(2, 4, 3).requires_grad_()
+    mask = ints([[0, 1, 1, 0], [1, 1, 1, 1]])
+    packed, indices, offsets, longest, used = unpad_input(x, mask)
+    assert indices.tolist() == [1, 2, 4, 5, 6, 7]
+    assert (offsets.tolist(), offsets.dtype) == ([0, 2, 6], torch.int32)
+    assert (longest, used.tolist()) == (4, [2, 4])
+    padded = pad_input(packed, indices, 2, 4)
+    assert torch.equal(padded, x * mask[..., None])
+    assert torch.equal(torch.autograd.grad(padded, x, x)[0], padded)
+    _, _, offsets, _, used = unpad_input(x, mask, ints([[0, 0, 0, 1], [0, 0, 0, 0]]))
+    assert (offsets.tolist(), used.tolist()) == ([0, 3, 7], [2, 4])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary(randn, ints, interleaved):
+    x, angles = randn(2, 5, 3, 16), randn(12, 6).float()
+    rotary = partial(apply_rotary_emb, cos=angles.cos(), sin=angles.sin(), interleaved=interleaved)
+    close = torch.testing.assert_close
+    close(rotary(x, seqlen_offsets=7), rotated(x, angles[7:], interleaved))
+    expected = rotated(x, torch.stack([angles[1:6], angles[4:9]]), interleaved)
+    close(rotary(x, seqlen_offsets=ints([1, 4])), expected)
+    packed = torch.cat([x[0, :3], x[1]])
+    found = rotary(
+        packed, inplace=True, seqlen_offsets=ints([1, 0, 4]), cu_seqlens=ints([0, 3, 3, 8])
+    )
+    assert found is packed
+    close(packed, torch.cat([expected[0, :3], expected[1]]))
+    (gradient,) = torch.autograd.grad(rotary(x.requires_grad_() * 1, inplace=True), x, x)
+    eps = torch.finfo(x.dtype).eps
+    close(gradient, rotated(x, -angles[:5], interleaved), atol=8 * eps, rtol=0)
+    with pytest.raises(attnkit.InputError, match="13 positions"):
+        rotary(x, seqlen_offsets=8)
+
+
+def test_bad_input_is_named(randn):
+    with pytest.raises(attnkit.InputError, match=r"qkv is .*\(B, L, 3, H, D\)"):
+        flash_attn.flash_attn_qkvpacked_func(randn(1, 4, 2, 2, 8))
+    with pytest.raises(attnkit.InputError, match="window_size is 4"):
+        flash_attn.flash_attn_func(*randn(3, 1, 4, 2, 8), window_size=4)
+
+
+def test_install_serves_an_unedited_program():
+    program = """
+import attnkit.compat.flash_attn
+attnkit.compat.flash_attn.install()
+attnkit.compat.flash_attn.install()
+
+import torch
+import flash_attn.bert_padding
+from flash_attn import flash_attn_func
+from flash_attn.flash_attn_interface import flash_attn_with_kvcache
+from flash_attn.layers.rotary import apply_rotary_emb
+from transformers.utils import is_flash_attn_2_available
+
+assert flash_attn.bert_padding.unpad_input and not is_flash_attn_2_available()
+x = torch.ones(1, 3, 2, 8)
+print(flash_attn_func(x, x, x).sum().round().item())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "48.0\n", done.stderr
+
+
+def test_install_does_not_replace_an_imported_flash_attn(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", ModuleType("flash_attn"))
+    with pytest.raises(attnkit.AttnkitError, match="already imported"):
+        flash_attn.install()
