@@ -1,0 +1,1 @@
+"""attnkit inside other frameworks. Each module imports its framework."""
