@@ -1,0 +1,195 @@
+"""Ring attention: queries stay where they are, and keys and values travel round the ranks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from attnkit.dispatch.calls import ForwardCall
+from attnkit.distributed.inputs import checked_shards
+from attnkit.distributed.ranks import Ranks
+from attnkit.distributed.shards import chunks_of
+from attnkit.ops import passes
+from attnkit.ops.merge import merge_attention
+from attnkit.ops.request import Options, Request, draw_seed, uses_positions
+
+
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    balanced: bool = True,
+    layout: str = "bhld",
+    check: bool = True,
+    **options: Unpack[Options],
+) -> Any:
+    """This rank's shard of `attention` over the whole sequence, from shards as `shard` cuts them.
+
+    Positions count in the whole sequence. `check=False` skips the exchange which makes sure that
+    all ranks agree on shapes and options.
+    """
+    ranks = Ranks.of(group)
+    arguments = {"q": q, "k": k, "v": v, "balanced": balanced, "layout": layout, **options}
+    with ranks.agreeing("ring_attention", arguments, check):
+        request = checked_shards("ring_attention", (q, k, v), layout, balanced, options)
+    call = request.call
+    out, lse = _ring(request, ranks, balanced, call.q, call.k, call.v, call.sinks)
+    if layout == "blhd":
+        out = out.transpose(1, 2)
+    return (out, lse) if request.return_lse else out
+
+
+class _Transfer:
+    """Tensors on their way to the next rank, and the previous rank's on their way here."""
+
+    def __init__(self, tensors: Sequence[Tensor], ranks: Ranks, tag: int = 0) -> None:
+        self.received = list(tensors)
+        self.pending: list[dist.Work] = []
+        if ranks.size == 1 or not tensors[0].numel():
+            return
+        self.received = [torch.empty_like(x) for x in tensors]
+        operations = [
+            dist.P2POp(op, x, group=ranks.group, tag=tag + index, group_peer=peer % ranks.size)
+            for op, buffers, peer in [
+                (dist.isend, tensors, ranks.rank + 1),
+                (dist.irecv, self.received, ranks.rank - 1),
+            ]
+            for index, x in enumerate(buffers)
+        ]
+        self.pending = dist.batch_isend_irecv(operations)
+
+    def wait(self) -> list[Tensor]:
+        while self.pending:
+            self.pending.pop().wait()
+        return self.received
+
+
+def _circulate(k: Tensor, v: Tensor, ranks: Ranks) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each rank with its keys and values. The next ones arrive while the caller works on these."""
+    k, v = k.contiguous(), v.contiguous()
+    for step in range(ranks.size):
+        transfer = _Transfer((k, v), ranks) if step + 1 < ranks.size else None
+        yield (ranks.rank - step) % ranks.size, k, v
+        if transfer is not None:
+            k, v = transfer.wait()
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some of this rank's queries against some of one rank's keys."""
+
+    rows: slice
+    keys: slice
+    q_offset: int | None
+    seed: Tensor | None
+
+    def call(self, whole: ForwardCall, q: Tensor, k: Tensor, v: Tensor) -> ForwardCall:
+        return replace(
+            whole,
+            q=q[:, :, self.rows],
+            k=k[:, :, self.keys],
+            v=v[:, :, self.keys],
+            q_offset=self.q_offset,
+            seed=self.seed,
+        )
+
+
+def _blocks(call: ForwardCall, ranks: Ranks, source: int, balanced: bool) -> Iterator[_Block]:
+    """The blocks against the keys of rank `source` in which any key is seen."""
+
+    def block(rows: slice, keys: slice, q_offset: int | None) -> _Block:
+        return _Block(rows, keys, q_offset, draw_seed(call.q.device) if call.dropout_p else None)
+
+    if not uses_positions(call):
+        yield block(slice(None), slice(None), None)
+        return
+    q_len, kv_len = call.q.shape[2], call.k.shape[2]
+    shift = (kv_len - q_len) * ranks.size if call.q_offset is None else call.q_offset
+    rows, keys = q_len // (1 + balanced), kv_len // (1 + balanced)
+    left = math.inf if call.left is None else call.left
+    right = 0 if call.causal else math.inf if call.right is None else call.right
+    for i, q_chunk in enumerate(chunks_of(ranks.rank, ranks.size, balanced)):
+        for j, kv_chunk in enumerate(chunks_of(source, ranks.size, balanced)):
+            offset = shift + q_chunk * rows - kv_chunk * keys
+            if offset + rows + right > 0 and offset - left < keys:
+                yield block(
+                    slice(i * rows, (i + 1) * rows), slice(j * keys, (j + 1) * keys), offset
+                )
+
+
+class _Ring(torch.autograd.Function):
+    """Keeps only this rank's own tensors: the backward pass sends the keys round again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        request: Request,
+        ranks: Ranks,
+        balanced: bool,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        whole = replace(request.call, sinks=None, needs_lse=True)
+        lse = whole.new_lse().fill_(-math.inf)
+        out = torch.zeros_like(whole.new_output(), dtype=lse.dtype)
+        if sinks is not None:
+            lse.copy_(sinks[:, None])
+        ctx.blocks = [[] for _ in range(ranks.size)]
+        for source, keys, values in _circulate(k, v, ranks):
+            for block in _blocks(whole, ranks, source, balanced):
+                part = replace(request, call=block.call(whole, q, keys, values), return_lse=True)
+                if request.grad:
+                    ctx.blocks[source].append((block, passes.plan(part, "backward")))
+                _absorb(out[:, :, block.rows], lse[:, :, block.rows], *passes.forward(part))
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        # The options alone: tensors kept here would escape checkpointing.
+        nothing = q.new_empty(0)
+        ctx.whole, ctx.ranks = replace(whole, q=nothing, k=nothing, v=nothing), ranks
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        d_q = torch.zeros_like(q, dtype=lse.dtype)
+        # The gradients of keys and values follow them one step behind, and end at their owner.
+        sums: _Transfer | None = None
+        for source, keys, values in _circulate(k, v, ctx.ranks):
+            d_k, d_v = (torch.zeros_like(x, dtype=lse.dtype) for x in (keys, values))
+            for block, plan in ctx.blocks[source]:
+                rows = slice(None), slice(None), block.rows
+                inputs = block.call(ctx.whole, q, keys, values)
+                pull = d_out[rows], None if d_lse is None else d_lse[rows]
+                found = passes.backward(plan, inputs, out[rows], lse[rows], *pull, False)
+                d_q[rows] += found.q
+                d_k[:, :, block.keys] += found.k
+                d_v[:, :, block.keys] += found.v
+            if sums is not None:
+                for ours, theirs in zip((d_k, d_v), sums.wait(), strict=True):
+                    ours += theirs
+            sums = _Transfer((d_k, d_v), ctx.ranks, tag=2)
+        assert sums is not None
+        d_k, d_v = sums.wait()
+        d_sinks = None if sinks is None else passes.sinks_gradient(sinks, out, lse, d_out, d_lse)
+        return None, None, None, d_q.to(q.dtype), d_k.to(k.dtype), d_v.to(v.dtype), d_sinks
+
+
+_ring: Callable[..., tuple[Tensor, Tensor]] = _Ring.apply
+
+
+def _absorb(out: Tensor, lse: Tensor, part: Tensor, part_lse: Any) -> None:
+    merged, merged_lse = merge_attention([out, part.to(out.dtype)], [lse, part_lse])
+    out.copy_(merged)
+    lse.copy_(merged_lse)

@@ -1,0 +1,80 @@
+"""Which tokens each rank holds."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnkit.distributed.ranks import Ranks
+from attnkit.errors import InputError
+from attnkit.ops import checks
+
+
+def chunks_of(rank: int, size: int, balanced: bool) -> tuple[int, ...]:
+    """A rank's chunks of the sequence. An early one with a late one evens out causal work."""
+    return (rank, 2 * size - 1 - rank) if balanced else (rank,)
+
+
+def check_shard_length(name: str, length: int, balanced: bool) -> None:
+    if balanced and length % 2:
+        raise InputError(
+            f"{name} has {length} tokens on this rank; a balanced shard is two equal chunks, so "
+            "pad the sequence or pass balanced=False"
+        )
+
+
+def split(x: Tensor, dim: int, rank: int, size: int, balanced: bool) -> Tensor:
+    """A copy of one rank's tokens."""
+    chunks = x.tensor_split(size * (1 + balanced), dim)
+    return torch.cat([chunks[index] for index in chunks_of(rank, size, balanced)], dim)
+
+
+def join(shards: Sequence[Tensor], dim: int, balanced: bool) -> Tensor:
+    """All ranks' tokens, in order."""
+    if balanced:
+        early, late = zip(*(x.tensor_split(2, dim) for x in shards), strict=True)
+        shards = [*early, *reversed(late)]
+    return torch.cat(list(shards), dim)
+
+
+def shard(
+    x: Tensor, dim: int, *, group: "dist.ProcessGroup | None" = None, balanced: bool = True
+) -> Tensor:
+    """This rank's tokens of a whole sequence along `dim`. Nothing is sent.
+
+    Shard the positions with the tokens: a balanced shard is not one run of the sequence.
+    """
+    ranks = Ranks.of(group)
+    chunks = ranks.size * (1 + balanced)
+    if (length := _length(x, dim)) % chunks:
+        raise InputError(f"x has {length} tokens on axis {dim}; pad them to a multiple of {chunks}")
+    return split(x, dim, ranks.rank, ranks.size, balanced)
+
+
+def gather(
+    x: Tensor,
+    dim: int,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    balanced: bool = True,
+    check: bool = True,
+) -> Tensor:
+    """The whole sequence from each rank's shard, on every rank.
+
+    A shard's gradient is its own part of the result's, which is right when every rank goes on to
+    compute the same loss.
+    """
+    ranks = Ranks.of(group)
+    with ranks.agreeing("gather", {"x": x, "dim": dim, "balanced": balanced}, check):
+        check_shard_length("x", _length(x, dim), balanced)
+    shards = ranks.all_gather(x)
+    shards[ranks.rank] = x
+    return join(shards, dim, balanced)
+
+
+def _length(x: Tensor, dim: int) -> int:
+    axes = checks.check_tensor("x", x).dim()
+    if not -axes <= checks.check_int("dim", dim) < axes:
+        raise checks.bad("dim", dim, f"one of x's {axes} axes")
+    return x.shape[dim]

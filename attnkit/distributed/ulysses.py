@@ -1,0 +1,102 @@
+"""Head scatter (Ulysses): each rank trades its tokens of all heads for all tokens of some heads."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnkit.distributed.inputs import checked_shards
+from attnkit.distributed.ranks import Ranks
+from attnkit.distributed.shards import join, split
+from attnkit.errors import InputError
+from attnkit.ops import checks
+from attnkit.ops.dense import attention
+from attnkit.ops.request import Options, draw_seed
+
+
+def ulysses_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    balanced: bool = True,
+    layout: str = "bhld",
+    check: bool = True,
+    **options: Unpack[Options],
+) -> Any:
+    """As `ring_attention`, for a number of ranks that divides the query heads.
+
+    `mask` is that of the whole call, the same on every rank.
+    """
+    ranks = Ranks.of(group)
+    arguments = {"q": q, "k": k, "v": v, "mask": mask, "balanced": balanced, "layout": layout}
+    with ranks.agreeing("ulysses_attention", {**arguments, **options}, check):
+        request = checked_shards("ulysses_attention", (q, k, v), layout, balanced, options)
+        call = request.call
+        batch, heads, q_len, _ = call.q.shape
+        if heads % ranks.size:
+            raise InputError(
+                f"q has {heads} heads; the {ranks.size} ranks must divide them, or use "
+                "ring_attention"
+            )
+        full = (batch, heads, q_len * ranks.size, call.k.shape[2] * ranks.size)
+        if mask is not None and not checks.broadcasts(
+            checks.check_tensor("mask", mask).shape, full
+        ):
+            raise checks.bad("mask", mask, f"broadcastable to the whole call's {full}")
+
+    def own_heads(x: Tensor, axis: int) -> Tensor:
+        return x.tensor_split(ranks.size, axis)[ranks.rank]
+
+    # Too few KV heads are repeated, no more than it takes for each rank to get whole ones.
+    copies = ranks.size // math.gcd(call.k.shape[1], ranks.size)
+    k, v = (x.repeat_interleave(copies, 1) if copies > 1 else x for x in (call.k, call.v))
+    q, k, v = (_to_heads(x, ranks, balanced) for x in (call.q, k, v))
+    if mask is not None and mask.dim() >= 3 and mask.shape[-3] > 1:
+        mask = own_heads(mask, -3)
+    if call.alibi_slopes is not None:
+        options["alibi_slopes"] = own_heads(call.alibi_slopes, 1)
+    if call.sinks is not None:
+        options["sinks"] = own_heads(call.sinks, 0)
+    if call.dropout_p:
+        # Ranks are often seeded alike, and their heads must not all drop the same weights.
+        options["dropout_seed"] = draw_seed(q.device) + ranks.rank
+    result = attention(q, k, v, mask, **options)
+    out = _to_tokens(result[0] if request.return_lse else result, ranks, balanced)
+    if layout == "blhd":
+        out = out.transpose(1, 2).contiguous()
+    return (out, _to_tokens(result[1], ranks, balanced)) if request.return_lse else out
+
+
+def _to_heads(x: Tensor, ranks: Ranks, balanced: bool) -> Tensor:
+    received = _all_to_all(x.unflatten(1, (ranks.size, -1)).movedim(1, 0), ranks)
+    return join(received.unbind(), 2, balanced)
+
+
+def _to_tokens(x: Tensor, ranks: Ranks, balanced: bool) -> Tensor:
+    shards = torch.stack([split(x, 2, rank, ranks.size, balanced) for rank in range(ranks.size)])
+    received = _all_to_all(shards, ranks)
+    return received.movedim(0, 1).flatten(1, 2)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Sends `x[r]` to rank `r`. It is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        received = x.new_empty(x.shape)
+        dist.all_to_all_single(received, x.contiguous(), group=ranks.group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_to_all(gradient, ctx.ranks), None
+
+
+_all_to_all: Callable[[Tensor, Ranks], Tensor] = _AllToAll.apply

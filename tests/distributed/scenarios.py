@@ -1,0 +1,243 @@
+"""What each rank of a test group runs. A scenario passes by returning."""
+
+import json
+import os
+import sys
+import traceback
+import weakref
+from datetime import timedelta
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import attnkit
+from attnkit.distributed import gather, ring, ring_attention, shard, ulysses_attention
+from attnkit.testing import assert_accurate, oracle
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+FUNCTIONS = {"ring": ring_attention, "ulysses": ulysses_attention}
+
+
+def tensors(heads=4, kv_heads=2, q_len=48, kv_len=48, dim=16, value_dim=16, dtype=torch.float64):
+    torch.manual_seed(0)
+    shapes = (heads, q_len, dim), (kv_heads, kv_len, dim), (kv_heads, kv_len, value_dim)
+    return [torch.randn(2, *shape).to(dtype).requires_grad_() for shape in shapes]
+
+
+def matches_one_process(function, sizes=(), balanced=True, layout="bhld", extra=None, **options):
+    whole = tensors(**dict(sizes))
+    shared = {name: x.requires_grad_() for name, x in (extra() if extra else {}).items()}
+    d_out = torch.randn(*whole[0].shape[:3], whole[2].shape[3]).to(whole[0].dtype)
+    d_lse = torch.randn(whole[0].shape[:3])
+    cut = partial(shard, dim=2, balanced=balanced)
+    turn = (lambda x: x.transpose(1, 2)) if layout == "blhd" else (lambda x: x)
+
+    def results(out, lse, d_out, d_lse):
+        loss = (out * d_out).sum() + (lse.nan_to_num(neginf=0) * d_lse).sum()
+        return [out, lse, *torch.autograd.grad(loss, [*whole, *shared.values()])]
+
+    options |= shared
+    shards = [turn(cut(x)) for x in whole]
+    out, lse = function(*shards, balanced=balanced, layout=layout, return_lse=True, **options)
+    out, lse, *gradients = results(turn(out), lse, cut(d_out), cut(d_lse))
+    for gradient in gradients:
+        dist.all_reduce(gradient)
+    found = [gather(x, 2, balanced=balanced) for x in (out, lse)] + gradients
+
+    dtype = whole[0].dtype
+    exact, plain = (
+        results(*oracle(*whole, dtype=precision, **options), d_out, d_lse)
+        for precision in (torch.float64, torch.float32 if dtype == torch.float64 else dtype)
+    )
+    for index, three in enumerate(zip(found, exact, plain, strict=True)):
+        assert_accurate(*three, dtype=dtype, gradient=index > 1, name=f"result {index}")
+
+
+CALLS = {
+    "plain": {},
+    "causal": {"causal": True},
+    "contiguous": {"causal": True, "balanced": False},
+    "token-major": {"causal": True, "layout": "blhd", "sizes": {"value_dim": 8}},
+    "one KV head": {"causal": True, "sizes": {"kv_heads": 1}},
+    "KV heads that do not divide": {"sizes": {"heads": 12, "kv_heads": 3}},
+    "window": {"window": (7, 6), "softcap": 2.0, "scale": 0.4},
+    "own key only": {"window": (0, 0)},
+    "alibi": {"causal": True, "alibi_slopes": attnkit.alibi_slopes(4)},
+    "sinks": {"causal": True, "extra": lambda: {"sinks": torch.randn(4).double()}},
+    "more keys": {"causal": True, "sizes": {"q_len": 16}},
+    "empty rows": {"causal": True, "sizes": {"kv_len": 16}},
+    "offset": {"causal": True, "q_offset": -5},
+    "float32": {"causal": True, "sizes": {"dtype": torch.float32}},
+    "bfloat16": {"causal": True, "sizes": {"dtype": torch.bfloat16}},
+}
+
+
+def masks_follow_their_heads():
+    bias = {"extra": lambda: {"mask": torch.randn(4, 48, 48).double()}}
+    matches_one_process(ulysses_attention, **bias)
+    matches_one_process(ulysses_attention, mask=torch.arange(48) % 3 > 0)
+
+
+def dropout_is_the_same_in_both_passes(function):
+    q, k, _ = tensors(kv_heads=4)
+    # With the identity as values, the output is the weights, and so is dV's transpose.
+    v = torch.eye(48).double().repeat(2, 4, 1, 1).requires_grad_()
+    weights = function(*(shard(x, 2) for x in (q, k, v)), causal=True, dropout_p=0.25)
+    (d_v,) = torch.autograd.grad(weights, v, shard(v.detach(), 2))
+    dist.all_reduce(d_v)
+    weights, undropped = gather(weights, 2), oracle(q, k, v, causal=True)[0]
+    torch.testing.assert_close(d_v.mT, weights)
+    torch.testing.assert_close(weights, undropped * (weights != 0) / 0.75)
+    assert (weights != 0).sum() / (undropped != 0).sum() == pytest.approx(0.75, abs=0.02)
+    assert not torch.equal(weights[:, 0] == 0, weights[:, 2] == 0)
+
+
+def checkpointing_and_autocast(function):
+    shards = [shard(x, 2) for x in tensors(dtype=torch.float32)]
+    attend = partial(function, causal=True, dropout_p=0.1)
+    found = []
+    for run in (attend, partial(checkpoint, attend, use_reentrant=False)):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", torch.bfloat16):
+            out = run(*shards)
+        assert out.dtype == torch.bfloat16
+        found.append(torch.autograd.grad(out.float().square().sum(), shards))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def disagreement_is_an_error_everywhere(function):
+    last = dist.get_rank() == dist.get_world_size() - 1
+    q, k, v = tensors()
+    with pytest.raises(attnkit.InputError, match=r"\(2, 4, 48, 16\).*\(2, 4, 16, 16\)"):
+        function(q[:, :, :16] if last else q, k, v)
+    with pytest.raises(attnkit.InputError, match="causal is True"):
+        function(q, k, v, causal=last)
+    with pytest.raises(attnkit.InputError, match="needs a gradient"), torch.set_grad_enabled(last):
+        function(q, k, v)
+    with pytest.raises(attnkit.InputError, match="v is a tensor of float32"):
+        function(q, k, v.float() if last else v)
+    with pytest.raises(attnkit.InputError, match="two equal chunks"):
+        function(q[:, :, :3], k, v)
+    matches_one_process(function)
+
+
+def shards_round_trip():
+    size, rank = dist.get_world_size(), dist.get_rank()
+    x = torch.arange(4.0 * size, requires_grad=True)
+    assert shard(x, 0).tolist() == [
+        2 * rank,
+        2 * rank + 1,
+        *(4 * size - 2 * rank - n for n in (2, 1)),
+    ]
+    whole = gather(shard(x, -1), -1)
+    assert torch.equal(whole, x)
+    assert torch.equal(shard(torch.autograd.grad(whole, x, x)[0], 0), shard(x, 0))
+    with pytest.raises(attnkit.InputError, match=f"multiple of {2 * size}"):
+        shard(x[1:], 0)
+    with pytest.raises(attnkit.InputError, match="same call"):
+        gather(torch.zeros(2 + 2 * rank), 0)
+    with pytest.raises(attnkit.InputError, match="must divide"):
+        ulysses_attention(*tensors(heads=3, kv_heads=3))
+
+
+def subgroups_work_alone(function):
+    half = dist.get_world_size() // 2
+    group, _ = dist.new_subgroups_by_enumeration([list(range(n, 2 * half, 2)) for n in (0, 1)])
+    whole = [x * (1 + dist.get_rank() % 2) for x in tensors()]
+    out = function(*(shard(x, 2, group=group) for x in whole), causal=True, group=group)
+    out.sum().backward()
+    torch.testing.assert_close(gather(out, 2, group=group), oracle(*whole, causal=True)[0])
+
+
+def causal_work_is_even_and_transfers_overlap_it():
+    events, areas = [], []
+
+    def noting(owner, name):
+        original = getattr(owner, name)
+
+        def noted(first, *rest):
+            events.append(name[0])
+            if name == "forward":
+                areas.append(first.call.q.shape[2] * first.call.k.shape[2])
+            return original(first, *rest)
+
+        return mock.patch.object(owner, name, noted)
+
+    shards = [shard(x, 2) for x in tensors()]
+    with (
+        noting(dist, "batch_isend_irecv"),
+        noting(ring.passes, "forward"),
+        noting(ring._Transfer, "wait"),
+    ):
+        ring_attention(*shards, causal=True)
+    size = dist.get_world_size()
+    assert "".join(events) == "bfffw" + "bffw" * (size - 2) + "ff"
+    assert sum(areas) == (2 * size + 1) * (48 // (2 * size)) ** 2
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most memory that the tensors made under it held at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for x in tree_leaves(result):
+            if isinstance(x, torch.Tensor) and id(storage := x.untyped_storage()) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage), None)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def peak_bytes(function):
+    whole = tensors(q_len=512, kv_len=512, dim=128, value_dim=128, dtype=torch.float32)
+    shards = [shard(x.detach(), 2).requires_grad_() for x in whole]
+    with PeakBytes() as meter:
+        function(*shards, causal=True).sum().backward()
+    return meter.peak
+
+
+SCENARIOS = {
+    check.__name__: check
+    for check in (
+        masks_follow_their_heads,
+        shards_round_trip,
+        causal_work_is_even_and_transfers_overlap_it,
+    )
+}
+for name, function in FUNCTIONS.items():
+    for label, call in CALLS.items():
+        SCENARIOS[f"{name}, {label}"] = partial(matches_one_process, function, **call)
+    for check in (
+        dropout_is_the_same_in_both_passes,
+        checkpointing_and_autocast,
+        disagreement_is_an_error_everywhere,
+        subgroups_work_alone,
+        peak_bytes,
+    ):
+        SCENARIOS[f"{name}, {check.__name__}"] = partial(check, function)
+
+
+def run_rank(rank, size, folder):
+    torch.set_num_threads(1)
+    os.environ.update(LOOPBACK)
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), size, rank)
+    outcomes = {}
+    for name, scenario in SCENARIOS.items():
+        try:
+            outcomes[name] = {"value": scenario()}
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = {"failure": traceback.format_exc()}
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    dist.destroy_process_group()
