@@ -9,6 +9,7 @@ namespace attnkit {
 struct Segments {
   const int *offsets;
   int sequences, tokens;
+  u32 lines = 1; // that each token has in a tile, where its heads share one
 
   DEVICE bool is_sequence(int segment) const { return segment > 0 && segment <= sequences; }
   DEVICE int start(int segment) const {
@@ -18,8 +19,11 @@ struct Segments {
   }
   DEVICE int length(int segment) const { return greater(start(segment + 1) - start(segment), 0); }
 
-  // Each segment's tiles take consecutive slots, of tokens / tile + sequences + 2. A few stay idle.
-  DEVICE int first_slot(int segment, u32 tile) const { return start(segment) / tile + segment; }
+  // Each segment's tiles take consecutive slots, of all lines / tile + sequences + 2. Some are
+  // idle.
+  DEVICE int first_slot(int segment, u32 tile) const {
+    return start(segment) * lines / tile + segment;
+  }
   DEVICE int segment_of_slot(int slot, u32 tile) const {
     int low = 0, high = sequences + 1;
     while (low < high) {
