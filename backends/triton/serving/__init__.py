@@ -56,4 +56,19 @@ OPS = {
         ),
         builder=f"{__name__}.append:build",
     ),
+    "mla_preprocess": Op(
+        capability=Capability(
+            archs=chips.ARCHS,
+            dtypes=_FLOATS,
+            kv_dtypes=("int8",),
+            features=(*_REPEATABLE, "rotary", "int8_weights", "split_rope", "nz_cache"),
+            sizes={"heads": range(1, 2**16)},
+        ),
+        builder=f"{__name__}.preprocess:build",
+        variants=lambda problem: [
+            {"block_m": tokens, "prefetch": prefetch}
+            for tokens in (32, 16, 64, 128)
+            for prefetch in (True, False)
+        ],
+    ),
 }

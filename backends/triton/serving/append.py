@@ -52,6 +52,7 @@ class _Copy(NamedTuple):
     pages: Strided
     angles: Angles
     scale: Strided
+    end: tl.constexpr = 0
 
 
 @jit
@@ -109,7 +110,7 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
 
     def copy(source: Tensor, pages: Tensor, angles: Angles | None, scale: Tensor | None) -> _Copy:
         tensors = token_major(source, problem.alignment), token_major(pages, problem.alignment, fp8)
-        return _Copy._make((*tensors, angles, None if scale is None else strided(scale)))
+        return _Copy._make((*tensors, angles, None if scale is None else strided(scale), 0))
 
     def append(call: AppendCall) -> None:
         angles, tokens = None, call.k.shape[0]
@@ -118,6 +119,8 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
         k = copy(call.k, call.k_pages, angles, call.k_scale)
         v = copy(call.v, call.v_pages, None, call.v_scale)
         sizes = tokens, heads, dims, widths, rows, fp8
-        launch(_append, (-(-tokens * heads // rows),), k, v, slots_of(call.slots, call.k_pages), *sizes)
+        launch(
+            _append, (-(-tokens * heads // rows),), k, v, slots_of(call.slots, call.k_pages), *sizes
+        )
 
     return append

@@ -20,6 +20,7 @@ class Operands(NamedTuple):
     k: Strided
     k_tail: Strided
     v: Strided
+    end: tl.constexpr = 0
 
 
 @jit
@@ -59,7 +60,7 @@ def _load_queries(
         parts += (_load_tail(operands.q_tail, starts, valid, config),)
     factor = 1.0
     if parts[0].dtype.primitive_bitwidth == 8:
-        parts = [widen(part, tl.float16, config.q_format) for part in parts]
+        parts = [widen(part, tl.float16, tl.constexpr(config.q_format)) for part in parts]
     elif parts[0].dtype == tl.bfloat16 and operands.k.base.dtype.element_ty != tl.bfloat16:
         # FP8 widens to float16 much faster than to bfloat16, so the queries go there too: each row
         # is scaled by a power of two that puts its largest entry just below float16's limit.
@@ -95,6 +96,8 @@ def attend(
     q, q_factor = _load_queries(operands, tokens, heads, exists, config)
     terms = terms_of(options, tile, heads, q_factor)
     dtype: tl.constexpr = q[0].dtype
+    precision: tl.constexpr = config.precision
+    kv_format: tl.constexpr = config.kv_format
     kv_head = tile.rows.kv_head
     state = begin_softmax(config.rows)
     out = tl.full([config.rows, config.value_width], 0, tl.float32)
@@ -106,12 +109,12 @@ def attend(
         page, offset = pages_of(batch, tile.sequence, keys, valid, config)
 
         k = _load_main(operands.k, slots_at(operands.k, kv_head, page, offset), valid, config)
-        k = widen(k, dtype, config.kv_format)
-        dots = dot(q[0], tl.trans(k), None, config.precision)
+        k = widen(k, dtype, kv_format)
+        dots = dot(q[0], tl.trans(k), None, precision)
         if config.tail_dim > 0:
             starts = slots_at(operands.k_tail, kv_head, page, offset)
             tail = _load_tail(operands.k_tail, starts, valid, config)
-            dots = dot(q[1], tl.trans(widen(tail, dtype, config.kv_format)), dots, config.precision)
+            dots = dot(q[1], tl.trans(widen(tail, dtype, kv_format)), dots, precision)
 
         scores, unit = scores_of(dots, options, terms, tile, start, config)
         state, weights, factor = absorb(state, scores, unit)
@@ -122,8 +125,8 @@ def attend(
             starts = slots_at(operands.v, kv_head, page, offset)
             channels = value_channels(config)
             v = load_rows(starts, valid, operands.v.channel, channels, config.value_dim)
-            v = widen(v, dtype, config.kv_format)
-        out = dot(narrow(weights, dtype), v, out * factor[:, None], config.precision)
+            v = widen(v, dtype, kv_format)
+        out = dot(narrow(weights, dtype), v, out * factor[:, None], precision)
 
     if options.sinks is None:
         factor, lse = finish_softmax(state)

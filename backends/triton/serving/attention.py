@@ -81,7 +81,7 @@ class _Attention:
         config, batch = self.config, _batch_of(call)
         q_tail, k_tail = tails if config.tail_dim else (None, None)
         results = Results(token_major(call.out, self.alignment), call.lse)
-        shared = Operands._make((q, q_tail, k, k_tail, v)), batch, options_of(call), results
+        shared = Operands._make((q, q_tail, k, k_tail, v, 0)), batch, options_of(call), results
         if batch.offsets is None:
             each = _ceil(batch.q_len * config.group, config.rows)
             tiles = batch.size * each

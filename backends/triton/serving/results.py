@@ -17,6 +17,7 @@ NOTE_FIELDS = tl.constexpr(5)
 class Results(NamedTuple):
     out: Strided
     lse: tl.tensor
+    end: tl.constexpr = 0
 
 
 class Pieces(NamedTuple):
@@ -30,6 +31,7 @@ class Pieces(NamedTuple):
     """How many slots apart the pieces of one tile are."""
     notes: tl.tensor
     """What to merge: a number of pieces (0 for nothing), the first one's slot, and `Rows`."""
+    end: tl.constexpr = 0
 
 
 @jit
@@ -46,7 +48,9 @@ def _store_result(
     tokens, heads = tokens_and_heads(rows, lines, config)
     target, valid = results.out, lines < rows.size
     out = narrow(out, target.base.dtype.element_ty)
-    store_rows(rows_at(target, heads, tokens), valid, target.channel, channels, config.value_dim, out)
+    store_rows(
+        rows_at(target, heads, tokens), valid, target.channel, channels, config.value_dim, out
+    )
     if results.lse is not None:
         line = (tokens // batch.q_len).to(tl.int64) * (batch.kv_heads * config.group) + heads
         tl.store(results.lse + line * batch.q_len + tokens % batch.q_len, lse, valid)

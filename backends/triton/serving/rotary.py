@@ -14,6 +14,7 @@ class Angles(NamedTuple):
     sin: Strided
     pairs: int
     interleaved: int
+    end: tl.constexpr = 0
 
 
 def angles_of(cos: Tensor, sin: Tensor, interleaved: bool) -> Angles:
@@ -48,6 +49,9 @@ def rotate(
     partners = partners_of(angles, channels)
     pairs = tl.where(angles.interleaved != 0, channels >> 1, tl.minimum(channels, partners))
     turns = valid[:, None] & (partners != channels)[None, :]
-    cos, sin = _look_up(angles.cos, tokens, pairs, turns), _look_up(angles.sin, tokens, pairs, turns)
+    cos, sin = (
+        _look_up(angles.cos, tokens, pairs, turns),
+        _look_up(angles.sin, tokens, pairs, turns),
+    )
     sin = tl.where((channels < partners)[None, :], -sin, sin)
     return tl.where(turns, own * cos + partner * sin, own)

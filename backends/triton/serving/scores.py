@@ -23,6 +23,7 @@ class Options(NamedTuple):
     q_scale: Strided
     k_scale: Strided
     v_scale: Strided
+    end: tl.constexpr = 0
 
 
 def options_of(call: PagedCall) -> Options:
@@ -32,7 +33,7 @@ def options_of(call: PagedCall) -> Options:
     bias = call.qq_bias, 0 if call.qq_bias is None else call.qq_bias.shape[0]
     scales = table(call.q_scale), table(call.k_scale), table(call.v_scale)
     slopes = table(call.alibi_slopes)
-    return Options._make((call.scale, call.softcap, slopes, call.sinks, *bias, *scales))
+    return Options._make((call.scale, call.softcap, slopes, call.sinks, *bias, *scales, 0))
 
 
 @jit

@@ -64,9 +64,7 @@ def first_ordinal(first_token: tl.tensor, number: tl.tensor, config: tl.constexp
 
 
 @jit
-def find_tile(
-    batch: Batch, ordinal: tl.tensor, config: tl.constexpr
-) -> tuple[Sequence, tl.tensor]:
+def find_tile(batch: Batch, ordinal: tl.tensor, config: tl.constexpr) -> tuple[Sequence, tl.tensor]:
     """The sequence of the tile with this ordinal, and the tile's index in it, which may be a gap."""
     if batch.offsets is None:
         each = (batch.q_len * config.group + config.rows - 1) // config.rows
