@@ -2,6 +2,7 @@
 
 import ctypes
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ def _owned_bytes(tensor: Tensor, span: int) -> Tensor | None:
         return None
     size = tensor.element_size()
     axes = [(n, step * size) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step]
-    flags = torch.zeros(span, dtype=torch.uint8, device="cpu")
+    flags = torch.from_numpy(np.zeros(span, np.uint8))  # numpy's untouched zeros take no memory
     flags.as_strided([*(n for n, _ in axes), size], [*(step for _, step in axes), 1]).fill_(1)
     return flags
 
