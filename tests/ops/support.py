@@ -17,7 +17,7 @@ BACKENDS = {
     if info.available and "forward" in info.capabilities
 }
 # Every GPU backend has bfloat16, and on a CPU it is slow.
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+DTYPE = torch.float32 if TARGET.vendor == "cpu" else torch.bfloat16
 
 every_backend = pytest.mark.parametrize("backend", list(BACKENDS))
 
