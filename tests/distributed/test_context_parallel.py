@@ -6,10 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import attnkit
 from attnkit.distributed import ring_attention
-from tests.distributed.scenarios import FUNCTIONS, LOOPBACK, SCENARIOS, run_rank, tensors
+from attnkit.distributed.ranks import Ranks
+from tests.distributed.scenarios import (
+    FUNCTIONS,
+    LOOPBACK,
+    SCENARIOS,
+    matches_one_process,
+    run_rank,
+    tensors,
+)
 
 
 def run_group(size, folder):
@@ -30,6 +39,20 @@ def test_two_and_four_ranks_match_one_process_and_four_need_less_memory(tmp_path
     two, four = run_group(2, tmp_path / "two"), run_group(4, tmp_path / "four")
     for name in FUNCTIONS:
         assert four[name] < 0.65 * two[name], (two, four)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_one_rank_on_nccl(name, tmp_path):
+    # NCCL takes no two ranks on one GPU. One rank still runs the blocks on the GPU's kernels.
+    sizes = {"q_len": 600, "kv_len": 600, "dim": 128, "value_dim": 128, "dtype": torch.bfloat16}
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        assert Ranks.of(None)._exchange("words") == ["words"]
+        with torch.device("cuda"):
+            matches_one_process(FUNCTIONS[name], sizes, layout="blhd", causal=True)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_missing_process_group_is_named():

@@ -38,9 +38,13 @@ CONFIGS = DECODERS | {
     "bert": SIZES,
     "modernbert": SIZES | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
     "t5": SEQ2SEQ,
-    # These two call the attention function but were never made to read SDPA's masks.
+    # These call the attention function but were never made to read SDPA's masks.
     "longt5": SEQ2SEQ | {"local_radius": 3},
     "splinter": SIZES,
+    "deepseek_v4": SIZES
+    | EXPERTS
+    | {"head_dim": 16, "q_lora_rank": 16, "n_routed_experts": 2, "moe_intermediate_size": 16}
+    | {"o_lora_rank": 16, "o_groups": 2, "num_hidden_layers": 4, "sliding_window": 5},
 }
 
 
@@ -135,6 +139,20 @@ def test_t5_generation_equals_eagers(cache_implementation, device):
         )
         inputs = batch(device, "right")
         found.append(generated_logits(model.to(device).eval(), inputs, cache_implementation))
+    assert_close(*found)
+
+
+def test_a_model_that_drops_queries_keeps_its_causality(device):
+    """Gemma 4 cuts its last layers down to the rows whose logits are wanted."""
+    sizes = GQA | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16}
+    sizes |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
+    sizes["layer_types"] = ["sliding_attention", "full_attention"] * 2
+    found = []
+    for name in ("attnkit", "eager"):
+        torch.manual_seed(0)
+        config = AutoConfig.for_model("gemma4_text", **sizes)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=name).to(device)
+        found.append(model.eval()(**batch(device), logits_to_keep=4).logits)
     assert_close(*found)
 
 

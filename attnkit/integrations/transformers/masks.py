@@ -64,7 +64,9 @@ def _form_of(model: Any) -> _Form:
     modules = [sys.modules[base.__module__] for base in ancestors if base.__module__ in sys.modules]
     if any(map(_defines_attention, modules)) and not any(map(_looks_attention_up, modules)):
         return "refused"
-    if not (model._supports_sdpa or model._supports_attention_backend):
+    # Some lack SDPA only for its want of softcap or sinks, and hand any mask on untouched.
+    hands_on = model._supports_flash_attn and model._supports_attention_backend
+    if not (model._supports_sdpa or hands_on):
         return "additive"
     return "bool" if any(map(_tests_for_sdpa, modules)) else "implicit"
 
