@@ -22,7 +22,7 @@ setup(
     package_data={
         "attnkit": ["py.typed"],
         "attnkit.bench": ["*.yaml"],
-        "attnkit.csrc": ["**/*.h", "**/*.cuh", "**/*.cu", "**/*.hip", "emulator/*.cpp"],
+        "attnkit.csrc": ["**/*.h", "**/*.cuh", "**/*.cu", "**/*.hip", "**/*.cpp"],
         "attnkit.policies": ["*.yaml", "*.json"],
     },
     ext_modules=[

@@ -1,0 +1,87 @@
+"""Installs into a fresh environment that sees this one's packages, less attnkit, and no index."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+MAPPED = ("backends", "csrc", "policies")
+NO_COMPILER = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
+
+
+def run(*command, folder, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(
+        command, cwd=folder, env=environment | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_source(target):
+    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "build", "dist")
+    return shutil.copytree(ROOT, target, symlinks=True, ignore=litter)
+
+
+def make_environment(folder):
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "attnkit" not in entry.name and entry.name != "__pycache__":
+            (packages / entry.name).symlink_to(entry)
+    return packages
+
+
+def artifact(kind, source, variables):
+    if kind == "git":
+        run("git", "init", "--quiet", folder=source)
+        run("git", "add", ".", folder=source)
+        author = "-c", "user.name=test", "-c", "user.email=test@localhost"
+        run("git", *author, "commit", "--quiet", "--message=Source", folder=source)
+        return f"git+{source.as_uri()}"
+    # Without a flag, the wheel is built from the sdist, which checks that too.
+    flags = ["--sdist"] if kind == "sdist" else []
+    run(sys.executable, "-m", "build", "--no-isolation", *flags, folder=source, **variables)
+    return next((source / "dist").glob("*.whl" if kind == "wheel" else "*.tar.gz"))
+
+
+def files_below(folder, prefix=()):
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {(*prefix, *path.parts) for path in paths if path.suffix != ".pyc"}
+
+
+@pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_it_installs_whole_and_runs_outside_the_checkout(kind, compiler, tmp_path, request):
+    if (kind, compiler) != ("wheel", True) and not request.config.getoption("--exhaustive"):
+        pytest.skip("runs with --exhaustive")
+    if compiler and not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    variables = {} if compiler else NO_COMPILER
+    source = copy_source(tmp_path / "source")
+    expected = {parts for parts in files_below(source / "attnkit") if parts[0] not in MAPPED}
+    expected = expected.union(*(files_below(source / name, [name]) for name in MAPPED))
+    packages = make_environment(tmp_path / "venv")
+    python, command = (tmp_path / "venv" / "bin" / name for name in ("python", "attnkit"))
+
+    report = tmp_path / "report.json"
+    install = "-m", "pip", "install", "--no-index", "--no-build-isolation", "--report", report
+    run(python, *install, artifact(kind, source, variables), folder=tmp_path, **variables)
+    shutil.rmtree(source)
+
+    changed = [entry["metadata"]["name"] for entry in json.loads(report.read_text())["install"]]
+    assert changed == ["attnkit"]
+    installed = files_below(packages / "attnkit")
+    launchers = {parts for parts in installed if parts[0].startswith("_launcher.")}
+    assert len(launchers) == compiler
+    assert installed - launchers == expected
+    where = run(python, "-c", "import attnkit; print(attnkit.__file__)", folder=tmp_path)
+    assert Path(where.strip()).parent == packages / "attnkit"
+    assert json.loads(run(command, "demo", "--json", folder=tmp_path))["backend"]
