@@ -1,12 +1,12 @@
 """Native kernels for AMD's CDNA chips, and the emulator that runs them without one."""
 
 from attnkit.backends.common.op_table import TableBackend
-from attnkit.backends.hip import dense
+from attnkit.backends.hip import dense, serving
 from attnkit.backends.hip.chips import HYGON_ARCHS
 from attnkit.backends.hip.toolchain import toolchain_problem
 from attnkit.dispatch.device import Device
 
-OPS = {**dense.OPS}
+OPS = {**dense.OPS, **serving.OPS}
 
 
 class HipBackend(TableBackend):

@@ -21,8 +21,7 @@ template <class T> constexpr int kResults<Flagged<T>> = 2;
 template <class T> constexpr bool kClamps = kIsFloat<T>;
 template <class T> constexpr bool kClamps<Exact<T>> = true;
 
-template <class T>
-[[gnu::noinline]] void write(Wave &wave, const Instruction &in, Lanes<Exact<T>> &exact) {
+template <class T> Lanes<T> fit(const Instruction &in, const Lanes<Exact<T>> &exact) {
   constexpr bool kSigned = T(-1) < 0;
   constexpr i64 kEnd = 1ll << (8 * sizeof(T) - kSigned);
   Lanes<T> lanes;
@@ -30,6 +29,12 @@ template <class T>
     const i64 x = exact[lane].value;
     lanes[lane] = T(in.clamp ? clamp<i64>(x, kSigned ? -kEnd : 0, kEnd - 1) : x);
   }
+  return lanes;
+}
+
+template <class T>
+[[gnu::noinline]] void write(Wave &wave, const Instruction &in, Lanes<Exact<T>> &exact) {
+  Lanes<T> lanes = fit(in, exact);
   write(wave, in, lanes);
 }
 

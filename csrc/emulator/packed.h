@@ -31,6 +31,12 @@ template <class T>
     set_dwords(wave, in.operands[0].index + dword, bits[dword], wave.exec());
 }
 
+template <class T>
+void write_halves(Wave &wave, const Instruction &in, Lanes<Exact<T>> (&exact)[2]) {
+  Lanes<T> halves[2] = {fit(in, exact[0]), fit(in, exact[1])};
+  write_halves(wave, in, halves);
+}
+
 template <class Function> Behaviour packed(Function) {
   using Op = Operation<Function>;
   const Handler run = [](Wave &wave, const Instruction &in) {
@@ -40,7 +46,7 @@ template <class Function> Behaviour packed(Function) {
       halves[high] = Op::evaluate([&]<class T>(int i) { return read_half<T>(wave, in, i, high); });
     write_halves(wave, in, halves);
   };
-  return {run, kIsFloat<typename Op::Result> ? "op_sel packed clamp" : "op_sel packed"};
+  return {run, kClamps<typename Op::Result> ? "op_sel packed clamp" : "op_sel packed"};
 }
 
 inline void move_pair(Wave &wave, const Instruction &in) {
@@ -91,12 +97,10 @@ inline void add_packed(Table &t) {
   t.add(packed([](Half a, Half b, Half c) -> Half { return fused(a, b, c); }), "v_pk_fma_f16");
   t.add(packed([](Half a, Half b) { return min_number(a, b); }), "v_pk_min_f16");
   t.add(packed([](Half a, Half b) { return max_number(a, b); }), "v_pk_max_f16");
-  const Behaviour sum = packed([](u16 a, u16 b) { return u16(a + b); });
-  const Behaviour difference = packed([](u16 a, u16 b) { return u16(a - b); });
-  t.add(sum, "v_pk_add_u16");
-  t.add(sum, "v_pk_add_i16");
-  t.add(difference, "v_pk_sub_u16");
-  t.add(difference, "v_pk_sub_i16");
+  t.add(packed([](u16 a, u16 b) { return Exact<u16>{a + b}; }), "v_pk_add_u16");
+  t.add(packed([](i16 a, i16 b) { return Exact<i16>{a + b}; }), "v_pk_add_i16");
+  t.add(packed([](u16 a, u16 b) { return Exact<u16>{a - b}; }), "v_pk_sub_u16");
+  t.add(packed([](i16 a, i16 b) { return Exact<i16>{a - b}; }), "v_pk_sub_i16");
   t.add(packed([](u16 a, u16 b) { return u16(u32(a) * b); }), "v_pk_mul_lo_u16");
   t.add(packed([](u16 a, u16 b, u16 c) { return u16(u32(a) * b + c); }), "v_pk_mad_u16");
   t.add(packed([](u16 n, u16 a) { return u16(a << (n & 15)); }), "v_pk_lshlrev_b16");

@@ -1,0 +1,167 @@
+"""Launches the kernel over a paged cache and, where keys were split, the one that merges."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.common.scores import score_scale
+from attnkit.backends.hip.building import compile_unspilled, folded_grid
+from attnkit.backends.hip.code_object import CodeObject
+from attnkit.backends.hip.dense.tensors import as_table
+from attnkit.backends.hip.launch import Launcher
+from attnkit.backends.hip.serving.splits import Lengths, Splits, choose_splits
+from attnkit.backends.hip.serving.tiling import PagedTiling, output_element
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.device import Device
+from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.serving_calls import MlaDecodeCall, PagedCall
+from attnkit.errors import KernelError
+
+_MERGED_CHANNELS = 64  # by one workgroup of merge.hip
+_MOST_POSITIONS = 2**28  # for 32-bit arithmetic beside an open window
+
+
+def compile_paged(tiling: PagedTiling) -> CodeObject:
+    arch = tiling.problem.device.arch
+    return compile_unspilled("hip/serving/paged.hip", arch, tiling.defines(), tiling.waves_per_simd)
+
+
+@cache
+def merger(device: Device, element: str) -> Launcher:
+    code = compile_unspilled("hip/serving/merge.hip", device.arch, {"OUTPUT": element}, range(1, 2))
+    return Launcher(code, device)
+
+
+def _as_tokens(x: Tensor | None) -> tuple[Tensor | int | None, ...]:
+    """A `Tokens`, from `(B, Lq, H, ...)`. A packed tensor has `B = 1`."""
+    if x is None:
+        return None, 0, 0, 0
+    return x, x.stride(0) if x.shape[0] > 1 else 0, x.stride(1), x.stride(2)
+
+
+def _as_pool(pages: Tensor) -> tuple[Tensor | int, ...]:
+    return pages, *(stride * pages.itemsize for stride in pages.stride()[:3])
+
+
+def _cache(call: PagedCall) -> dict[str, Any]:
+    pages, page_size = call.k_pages.shape[:2]
+    return {
+        "first": _as_pool(call.k_pages),
+        "second": _as_pool(call.v_pages),
+        "table": call.block_table,
+        "table_stride": call.block_table.stride(0),
+        "lengths": call.kv_lengths,
+        "starts": call.kv_starts,
+        "pages": pages,
+        "capacity": call.block_table.shape[1] * page_size,
+    }
+
+
+class Paged:
+    def __init__(self, problem: Problem, knobs: Knobs) -> None:
+        self._problem = problem
+        self._tiling = PagedTiling.of(problem, knobs)
+        self._kv_splits = int(knobs.get("kv_splits", 0))
+        self._attend = Launcher(compile_paged(self._tiling), problem.device)
+        self._merge = merger(problem.device, output_element(problem))
+
+    def __call__(self, call: PagedCall) -> None:
+        packed = call.cu_seqlens_q is not None
+        axes = (1 if packed else call.kv_lengths.shape[0], -1)
+        self.launch(call, call.q.unflatten(0, axes), None, call.out.unflatten(0, axes))
+
+    def launch(self, call: PagedCall, q: Tensor, q_rope: Tensor | None, out: Tensor) -> None:
+        """The last three are `(B, Lq, H, D)`, and stand in for the call's own."""
+        problem, tiling, cache = self._problem, self._tiling, _cache(call)
+        group, packed = problem.heads // problem.kv_heads, call.cu_seqlens_q is not None
+        if max(cache["capacity"], q.shape[1]) > _MOST_POSITIONS or q.shape[1] * group >= 2**31:
+            raise KernelError("hip takes at most 2**28 tokens, and slots in a row of the table")
+        lengths = Lengths(
+            sequences=call.kv_lengths.shape[0],
+            tokens=q.shape[0] * q.shape[1],
+            packed=packed,
+            queries=call.max_seqlen_q,
+            keys=call.max_seqlen_k,
+            capacity=cache["capacity"],
+        )
+        splits = choose_splits(tiling, lengths, self._kv_splits)
+        shared = {
+            "batch": (call.cu_seqlens_q, lengths.sequences, problem.heads, q.shape[1]),
+            "results": self._results(call, out, splits, lengths),
+        }
+        slots = _slots(lengths, tiling.rows, group)
+        arguments = {"cache": cache, "q": _as_tokens(q), "q_rope": _as_tokens(q_rope)}
+        arguments |= {"slots": slots, "kv_heads": problem.kv_heads}
+        arguments |= {"least_tiles": splits.least_tiles, **self._options(call)}
+        self._attend(folded_grid(splits.most * slots * problem.kv_heads), shared | arguments)
+        if splits.most > 1:
+            slots, channels = _slots(lengths, 1, 1), problem.value_dim
+            grid = (*folded_grid(slots * problem.heads), -(-channels // _MERGED_CHANNELS))
+            self._merge(grid, shared | {"slots": slots, "channels": channels})
+
+    def _options(self, call: PagedCall) -> dict[str, Any]:
+        ranges, bias, (left, right) = call.prefix_ranges, call.qq_bias, call.reach
+        return {
+            "left": left,
+            "right": right,
+            "ranges": ranges,
+            "range_count": 0 if ranges is None else ranges.shape[1],
+            "scale": score_scale(call.scale, call.softcap, self._tiling.in_base2),
+            "slopes": as_table(call.alibi_slopes),
+            "q_scale": as_table(call.q_scale),
+            "k_scale": as_table(call.k_scale),
+            "v_scale": as_table(call.v_scale),
+            "qq_bias": bias,
+            "qq_size": 0 if bias is None else bias.shape[0],
+        }
+
+    def _results(
+        self, call: PagedCall, out: Tensor, splits: Splits, lengths: Lengths
+    ) -> dict[str, Any]:
+        parts: list[Tensor | None] = [None] * 3
+        if splits.most > 1:
+            rows, floats = splits.tokens(lengths) * self._problem.heads, torch.float32
+            parts = [
+                out.new_empty((rows, splits.most, out.shape[3]), dtype=floats),
+                out.new_empty((rows, splits.most), dtype=floats),
+                out.new_empty(rows, dtype=torch.int32),
+            ]
+        lse = None if call.lse is None else (call.lse[None] if lengths.packed else call.lse).mT
+        return {
+            "out": _as_tokens(out),
+            "lse": _as_tokens(lse),
+            "sinks": call.sinks,
+            "parts": (*parts, splits.most, splits.longest),
+        }
+
+
+def _slots(lengths: Lengths, tile: int, lines: int) -> int:
+    """For `Batch::tile_in_slot`."""
+    if lengths.packed:
+        return lengths.tokens * lines // tile + lengths.sequences + 2
+    return lengths.sequences * -(-lengths.queries * lines // tile)
+
+
+class MlaDecode:
+    """The same kernel, with the keys' two parts as its pools."""
+
+    def __init__(self, problem: Problem, knobs: Knobs) -> None:
+        self._paged = Paged(problem, knobs)
+
+    def __call__(self, call: MlaDecodeCall) -> None:
+        paged = PagedCall(
+            q=call.q_latent,
+            k_pages=call.latent_pages,
+            v_pages=call.rope_pages,
+            block_table=call.block_table,
+            kv_lengths=call.kv_lengths,
+            out=call.out,
+            lse=call.lse,
+            max_seqlen_q=call.q_latent.shape[1],
+            max_seqlen_k=call.max_seqlen_k,
+            scale=call.scale,
+            causal=call.causal,
+        )
+        self._paged.launch(paged, call.q_latent, call.q_rope, call.out)

@@ -1,0 +1,140 @@
+"""The tiles that fit a serving problem's chip, and the macros that each stands for."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from attnkit.backends.hip.chips import ELEMENTS, FP8, itemsize
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.problem import Problem
+
+_STRIP = 64
+_PANEL_BYTES = 128
+_SIMDS = 4
+_REGISTERS = 512
+_WORKING_REGISTERS = 64
+"""About what addresses, LDS reads in flight and the softmax take beside the matrices."""
+_IN_BASE2 = ("alibi", "qq_bias", "nonpositive_scale", "scales")
+_SWITCHES = ("softcap", "alibi", "alibi_sqrt", "qq_bias")
+
+
+def _padded(dim: int) -> int:
+    return dim + -dim % _STRIP
+
+
+@dataclass(frozen=True)
+class PagedTiling:
+    """A workgroup holds `rows` query rows of one KV head, and takes `keys` keys at a time."""
+
+    problem: Problem
+    rows: int
+    keys: int
+    prefetch: bool
+
+    @classmethod
+    def of(cls, problem: Problem, knobs: Knobs) -> "PagedTiling":
+        return cls(problem, int(knobs["block_m"]), int(knobs["block_n"]), bool(knobs["prefetch"]))
+
+    @property
+    def in_base2(self) -> bool:
+        return not self.problem.features.isdisjoint(_IN_BASE2)
+
+    @property
+    def slices(self) -> int:
+        """How many waves hold the same rows, each with whole panels of the values' channels."""
+        width = _padded(self.problem.value_dim) * itemsize(self.problem.dtype)
+        most = _SIMDS if self.rows == 16 else 1
+        return next((n for n in (4, 2) if n <= most and width % (n * _PANEL_BYTES) == 0), 1)
+
+    @property
+    def waves(self) -> int:
+        return self.slices if self.rows == 16 else _SIMDS
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.keys * self._channels * itemsize(self.problem.dtype)
+
+    @property
+    def fits(self) -> bool:
+        return (
+            self.lds_bytes <= self.problem.device.shared_memory
+            and self._registers <= _REGISTERS * 7 // 8
+        )
+
+    @property
+    def waves_per_simd(self) -> range:
+        """The register budgets that are worth trying, the tightest first."""
+        two_fit = self._workgroups_in_lds * self.waves >= 2 * _SIMDS
+        return range(2 if two_fit and self._registers <= _REGISTERS // 2 else 1, 0, -1)
+
+    @property
+    def resident_workgroups(self) -> int:
+        """About how many run at once on the whole chip."""
+        by_registers = self.waves_per_simd[0] * _SIMDS // self.waves
+        return self.problem.device.units * min(by_registers, self._workgroups_in_lds)
+
+    def defines(self) -> dict[str, int | str]:
+        """The macros of csrc/hip/serving/variant.h."""
+        problem, (first, second) = self.problem, self._pool_dims
+        element = ELEMENTS[problem.dtype]
+        return {
+            "INPUT": element,
+            "STORED": element if problem.kv_dtype == problem.dtype else problem.kv_dtype,
+            "OUTPUT": output_element(problem),
+            "LATENT": problem.op == "mla_decode",
+            "FIRST_DIM": first,
+            "SECOND_DIM": second,
+            "PAGE_SIZE": problem.page_size,
+            "GROUP": problem.heads // problem.kv_heads,
+            "ROWS": self.rows,
+            "KEYS": self.keys,
+            "WAVES": self.waves,
+            "SLICES": self.slices,
+            "PREFETCH": self.prefetch,
+            "BASE2": self.in_base2,
+            **{feature.upper(): feature in problem.features for feature in _SWITCHES},
+        }
+
+    @property
+    def _pool_dims(self) -> tuple[int, int]:
+        head, value = self.problem.head_dim, self.problem.value_dim
+        return (value, head - value) if self.problem.op == "mla_decode" else (head, value)
+
+    @property
+    def _channels(self) -> int:
+        return sum(map(_padded, self._pool_dims))
+
+    @property
+    def _workgroups_in_lds(self) -> int:
+        return self.problem.device.shared_memory // self.lds_bytes
+
+    @property
+    def _registers(self) -> int:
+        problem = self.problem
+        queries = _padded(problem.head_dim) * itemsize(problem.dtype)
+        sums = 4 * (_padded(problem.value_dim) // self.slices + self.keys)
+        staged = self.keys * self._channels * itemsize(problem.kv_dtype)
+        held = self.rows * self.slices * (queries + sums)
+        return (held + staged) // (self.waves * 256) + _WORKING_REGISTERS
+
+
+def output_element(problem: Problem) -> str:
+    return ELEMENTS["bfloat16" if problem.dtype in FP8 else problem.dtype]
+
+
+def variants(problem: Problem) -> list[Knobs]:
+    latent = problem.op == "mla_decode"
+    keys = (64,) if problem.dtype in FP8 else (32, 64)  # an FP8 fragment is 64 keys deep
+    if "batch_invariant" in problem.features:
+        rows = 16 if latent and problem.heads <= 16 else 64
+        return [{"block_m": rows, "block_n": keys[0], "prefetch": True}]
+    # Few rows gain nothing from more keys at a time, and would lose waves to their LDS.
+    tiles = [(16, keys[0]), *product((64,) if latent else (64, 128), keys)]
+    return [
+        {"block_m": rows, "block_n": count, "prefetch": prefetch}
+        for (rows, count), prefetch in product(tiles, (True, False))
+        if PagedTiling(problem, rows, count, prefetch).fits
+    ]
+
+
+def open_knobs(problem: Problem) -> Knobs:
+    return {} if "batch_invariant" in problem.features else {"kv_splits": 0}

@@ -1,0 +1,78 @@
+// The sequences of a serving call, and where its results go: the same for both of its kernels.
+#pragma once
+#include "common/segments.h"
+#include "hip/mfma.h"
+
+namespace attnkit {
+
+// (sequence, token, head, channel), with strides in elements. If packed, the first stride is 0.
+template <class T> struct Tokens {
+  T *data;
+  i64 sequence_stride, token_stride, head_stride;
+
+  DEVICE T *at(int sequence, int token, int head) const {
+    return data + (sequence * sequence_stride + token * token_stride + head * head_stride);
+  }
+};
+
+// A tile of one sequence's queries.
+struct QueryTile {
+  int sequence;
+  int start;  // its first token in a packed tensor, else 0
+  int length; // in tokens; 0 for a slot that has no tile
+  int tile;
+};
+
+struct Batch {
+  const int *q_offsets; // null unless the queries are packed
+  u32 sequences, heads;
+  int tokens; // of the packed axis, or else of each sequence
+
+  // The tiles have `tile` lines, of which each token takes `lines`.
+  DEVICE QueryTile tile_in_slot(u32 slot, u32 tile, u32 lines) const {
+    if (!q_offsets)
+      return {int(slot % sequences), 0, tokens, int(slot / sequences)};
+    const Segments segments{q_offsets, int(sequences), tokens, lines};
+    const int segment = segments.segment_of_slot(slot, tile);
+    const int length = segments.is_sequence(segment) ? segments.length(segment) : 0;
+    return {segment - 1, segments.start(segment), length,
+            int(slot) - segments.first_slot(segment, tile)};
+  }
+};
+
+// The keys of a sequence with at most `longest` queries may be split among workgroups. Each leaves
+// a normalised result here, and merge.hip joins them.
+struct Parts {
+  float *outputs; // (row, split, channel)
+  float *lses;    // (row, split)
+  int *counts;    // for each row: how many splits it has. With one, its result is already final.
+  int splits, longest;
+
+  DEVICE bool may_split(const QueryTile &q) const { return splits > 1 && q.length <= longest; }
+
+  // Either bound on the tokens before a sequence keeps it apart from the next, so the lesser does.
+  DEVICE i64 row(const Batch &batch, const QueryTile &q, int token, int head) const {
+    const i64 before = i64(q.sequence) * longest;
+    return ((batch.q_offsets ? lesser<i64>(q.start, before) : before) + token) * batch.heads + head;
+  }
+};
+
+template <class T> struct Results {
+  Tokens<T> out;
+  Tokens<float> lse; // may be null, as may the sinks
+  const float *sinks;
+  Parts parts;
+
+  DEVICE float sink(int head) const { return sinks ? sinks[head] : -infinity(); }
+
+  DEVICE void store(const QueryTile &q, int token, int head, u32 channel, Quad x) const {
+    T *row = out.at(q.sequence, q.start + token, head);
+    *reinterpret_cast<Vector<u32, 2> *>(row + channel) = narrow<T>(x);
+  }
+  DEVICE void store_lse(const QueryTile &q, int token, int head, float x) const {
+    if (lse.data)
+      *lse.at(q.sequence, q.start + token, head) = x;
+  }
+};
+
+} // namespace attnkit

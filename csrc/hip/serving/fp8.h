@@ -1,0 +1,69 @@
+// Widens FP8 pages of any encoding to 16 bits, exactly and with their NaNs.
+#pragma once
+#include "hip/mfma.h"
+
+namespace attnkit {
+
+template <int kExponentBits, bool kUnsignedZero> struct Fp8 {
+  u8 bits;
+
+  // Two of the four values in `bytes`, as a pair of T.
+  template <class T, bool kUpper> DEVICE static u32 widen(u32 bytes) {
+#if defined(__gfx950__)
+    if constexpr (!kUnsignedZero && kSame<T, f16>)
+      return bits_as<u32>(kLong ? __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(bytes, 1, kUpper)
+                                : __builtin_amdgcn_cvt_scalef32_pk_f16_bf8(bytes, 1, kUpper));
+    else if constexpr (!kUnsignedZero)
+      return bits_as<u32>(kLong ? __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(bytes, 1, kUpper)
+                                : __builtin_amdgcn_cvt_scalef32_pk_bf16_bf8(bytes, 1, kUpper));
+#elif defined(__gfx942__)
+    if constexpr (kUnsignedZero)
+      return truncate<T>(kLong ? __builtin_amdgcn_cvt_pk_f32_fp8(bytes, kUpper)
+                               : __builtin_amdgcn_cvt_pk_f32_bf8(bytes, kUpper));
+#endif
+    const Halves pair = in_software(pick_bytes(bytes, 0, kUpper ? 0x030c020c : 0x010c000c));
+    return kSame<T, f16> ? bits_as<u32>(pair) : truncate<T>(__builtin_convertvector(pair, Floats));
+  }
+
+private:
+  static constexpr bool kLong = kExponentBits == 4; // of the mantissa
+  using Floats = Vector<float, 2>;
+  using Halves = Vector<f16, 2>;
+  using Signed = Vector<short, 2>;
+  using Unsigned = Vector<u16, 2>;
+
+  // Nothing is lost, as every FP8 value is one of either 16-bit type.
+  template <class T> DEVICE static u32 truncate(Floats x) {
+    if constexpr (kSame<T, f16>)
+      return bits_as<u32>(__builtin_amdgcn_cvt_pkrtz(x[0], x[1]));
+    const auto words = bits_as<Vector<u32, 2>>(x);
+    return pick_bytes(words[0], words[1], kHighHalves);
+  }
+
+  // Each half of `pair` has a value in its upper byte.
+  DEVICE static Halves in_software(u32 pair) {
+    constexpr u32 kSigns = 0x80008000, kSizes = 0x7f007f00;
+    if constexpr (!kLong && !kUnsignedZero)
+      return bits_as<Halves>(pair);
+    u32 number;
+    if constexpr (kLong) {
+      const u32 moved = bits_as<u32>(bits_as<Signed>(pair) >> 1) & ~(kSigns / 2);
+      number = bits_as<u32>(bits_as<Halves>(moved) * f16(kUnsignedZero ? 128 : 256));
+    } else {
+      // Half of the float16 with these bits, whose top exponent holds numbers too.
+      const Signed size = bits_as<Signed>(pair & kSizes);
+      number = bits_as<u32>(__builtin_elementwise_max(size - 0x400, size >> 1)) | (pair & kSigns);
+    }
+    // Saturation makes this 1 in a half that is NaN and else 0, with no comparison of each half.
+    const Unsigned from_nan = bits_as<Unsigned>(kUnsignedZero ? pair ^ kSigns : ~pair & kSizes);
+    const Unsigned nan = -__builtin_elementwise_sub_sat(Unsigned(1), from_nan);
+    return bits_as<Halves>(number | bits_as<u32>(nan));
+  }
+};
+
+using float8_e4m3fn = Fp8<4, false>;
+using float8_e4m3fnuz = Fp8<4, true>;
+using float8_e5m2 = Fp8<5, false>;
+using float8_e5m2fnuz = Fp8<5, true>;
+
+} // namespace attnkit

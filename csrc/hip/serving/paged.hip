@@ -1,0 +1,101 @@
+// Attention over a paged cache, of keys and values or of MLA's latents: a workgroup holds rows of
+// one KV head, and its share of their keys streams past them.
+#include "hip/matmul.h"
+#include "hip/online_softmax.h"
+#include "hip/serving/pages.h"
+#include "hip/serving/scoring.h"
+
+namespace attnkit {
+
+using Queries = Operand<Input, kBlocks, KeyTile::kChannels>;
+using Softmax = OnlineSoftmax<Input, kBlocks, kSliceWidth>;
+
+// Channels past kDim are zero.
+template <int kDim>
+DEVICE void load_part(Fragment *line, const Tokens<const Input> &q, const Work &work, Row row) {
+  constexpr u32 kLaneChannels = sizeof(Fragment) / sizeof(Input);
+  const Input *first = q.at(work.queries.sequence, work.queries.start + row.token, row.head);
+  UNROLL for (int step = 0; step < kWidth<kDim> / kDepth<Input>; step++) {
+    const u32 channel = step * kDepth<Input> + lane_group() * kLaneChannels;
+    const Input *from = first + lesser(channel, kDim - kLaneChannels);
+    line[step] = *reinterpret_cast<const Fragment *>(from) & (channel < kDim ? ~0u : 0u);
+  }
+}
+
+DEVICE Queries load_queries(const Paged &p, const Work &work) {
+  Queries q;
+  UNROLL for (int block = 0; block < kBlocks; block++) {
+    const Row row = work.row(row_index(block));
+    load_part<kFirstDim>(q[block], p.q, work, row);
+    if constexpr (kLatent)
+      load_part<kSecondDim>(q[block] + kFirstDim / kDepth<Input>, p.q_rope, work, row);
+  }
+  return q;
+}
+
+DEVICE void attend(const Paged &p, const Work &work, Softmax &softmax, LdsPointer lds) {
+  PageStream stream(p.cache, work, lds);
+  const Queries q = load_queries(p, work);
+  const RowScoring scoring(p, work);
+  // Else the compiler waits for the queries inside the loop, and with them for every prefetch.
+  wait_for_global<0>();
+  for (int first = work.keys.begin; first < work.keys.end; first += kKeys) {
+    const auto [keys, values] = stream.advance();
+    Scores s = dot_rows(q, keys);
+    scoring.apply(s, first);
+    softmax.weigh(s, softmax.peaks(s, scoring.unit()), scoring.unit());
+    add_rows(softmax.output, to_operand<Weight<Input>>(s), values.from_channel(first_channel()));
+  }
+}
+
+// Calls `store(channel, values)` for this lane's channels of a row.
+template <class Store> DEVICE void for_each_quad(const Quad *sums, float factor, Store store) {
+  UNROLL for (int part = 0; part < kSliceWidth / kLines; part++) {
+    const auto [values, within] = ValueTile::adjacent(sums, part);
+    const u32 channel = first_channel() + within;
+    if (kValueDim == ValueTile::kChannels || channel < kValueDim) [[clang::always_inline]]
+      store(channel, values * factor);
+  }
+}
+
+DEVICE void write_results(const Paged &p, const Work &work, Softmax &softmax, int block) {
+  const QueryTile &q = work.queries;
+  const Parts &parts = p.results.parts;
+  const Row row = work.row(pinned(row_index(block)));
+  const bool final = work.splits == 1, leads = lane_group() == 0 && first_channel() == 0;
+  const RowResult result = softmax.finish(block, final ? p.results.sink(row.head) : -infinity());
+  const float factor =
+      result.factor * (p.v_scale.data ? p.v_scale.at(q.sequence, work.kv_head) : 1);
+  if (!row.exists)
+    return;
+  const i64 line = parts.row(p.batch, q, row.token, row.head);
+  if (leads && work.split == 0 && parts.may_split(q))
+    parts.counts[line] = work.splits;
+  if (final) {
+    for_each_quad(softmax.output[block], factor, [&](u32 channel, Quad x) {
+      p.results.store(q, row.token, row.head, channel, x);
+    });
+    if (leads)
+      p.results.store_lse(q, row.token, row.head, result.lse);
+  } else {
+    const i64 part = line * parts.splits + work.split;
+    for_each_quad(softmax.output[block], factor, [&](u32 channel, Quad x) {
+      *reinterpret_cast<Quad *>(parts.outputs + part * kValueDim + channel) = x;
+    });
+    if (leads)
+      parts.lses[part] = result.lse;
+  }
+}
+
+KERNEL(kThreads, WAVES_PER_SIMD) attnkit_paged(const Paged p) {
+  SHARED Fragment lds[kLdsBytes / sizeof(Fragment)];
+  const Work work(p);
+  if (work.is_idle())
+    return;
+  Softmax softmax;
+  if (work.keys.begin < work.keys.end)
+    attend(p, work, softmax, LdsPointer(lds));
+  UNROLL for (int block = 0; block < kBlocks; block++) { write_results(p, work, softmax, block); }
+}
+
+} // namespace attnkit

@@ -1,0 +1,141 @@
+// Brings tiles of keys from their pages, through registers, into LDS.
+//
+// Every row has its own address, so any page size works and a tile may start anywhere. Rows past
+// the last key repeat it, and channels past a row's end repeat its last ones: nothing unused is
+// ever read, and so its NaNs do no harm.
+#pragma once
+#include "hip/serving/work.h"
+
+namespace attnkit {
+
+// A few adjacent lanes copy a strip of one row.
+constexpr int kStripBytes = kStrip * sizeof(Stored);
+constexpr int kRowLanes = kThreads / kKeys > kStripBytes / 16 ? kThreads / kKeys : kStripBytes / 16;
+constexpr int kLaneBytes = kStripBytes / kRowLanes;
+constexpr int kPassRows = kThreads / kRowLanes, kPasses = kKeys / kPassRows;
+
+DEVICE u32 row_in_pass() {
+  const u32 row = thread_index() / kRowLanes;
+  // LDS takes two rows at once here. Rows r and r ^ 5 put their halves of a panel in other banks.
+  constexpr bool kHalfPanels = sizeof(Input) == 1 && ValueTile::kPanelWidth == 128;
+  return kHalfPanels && kLaneBytes == 16 ? (row & ~7) | ((row >> 1 & 3) ^ (row & 1) * 5) : row;
+}
+
+// This thread's share of a tile of one pool, on its way.
+template <int kDim> class StagedTile {
+  using Tile = PoolTile<kDim>;
+  static constexpr int kStrips = Tile::kChannels / kStrip;
+  static constexpr int kGrowth = sizeof(Input) / sizeof(Stored);
+
+public:
+  DEVICE void fetch(const Pool &pool, int head, int pass, u32 page, u32 slot) {
+    const u8 *row =
+        pool.data + head * pool.head_stride + (page * pool.page_stride + slot * pool.slot_stride);
+    constexpr u32 kLast = kDim * sizeof(Stored) - kLaneBytes;
+    UNROLL for (int strip = 0; strip < kStrips; strip++) {
+      const u32 byte = strip * kStripBytes + thread_index() % kRowLanes * kLaneBytes;
+      words_[pass][strip] = *reinterpret_cast<const Words<kLaneBytes> *>(row + lesser(byte, kLast));
+    }
+  }
+
+  DEVICE void land(LdsPointer tile) const {
+    UNROLL for (int i = 0; i < kPasses * kStrips; i++) {
+      const int pass = i / kStrips, strip = i % kStrips;
+      store<Stored>(tile, pass, strip, words_[pass][strip]);
+    }
+  }
+
+private:
+  template <class From>
+  DEVICE static void store(LdsPointer tile, int pass, int strip, Words<kLaneBytes> words) {
+    if constexpr (kSame<From, Input>) {
+      lds_at<Words<kLaneBytes>>(place(tile, pass, strip, 0)) = words;
+    } else {
+      UNROLL for (int chunk = 0; chunk < kLaneBytes / 8; chunk++) {
+        const u32 low = words[2 * chunk], high = words[2 * chunk + 1];
+        lds_at<Fragment>(place(tile, pass, strip, 16 * chunk)) = {
+            From::template widen<Input, false>(low), From::template widen<Input, true>(low),
+            From::template widen<Input, false>(high), From::template widen<Input, true>(high)};
+      }
+    }
+  }
+
+  // The permutation repeats every 1024 bytes, which a pass is a multiple of.
+  DEVICE static LdsPointer place(LdsPointer tile, int pass, int strip, int within) {
+    constexpr int kPanel = Tile::kPanelWidth;
+    static_assert(kPassRows * kPanel % 1024 == 0);
+    const int first = strip * kStrip * sizeof(Input);
+    const u32 byte = first % kPanel + thread_index() % kRowLanes * kLaneBytes * kGrowth + within;
+    return tile + Tile::permute(row_in_pass() * kPanel + byte) +
+           (first / kPanel * Tile::kPanelBytes + pass * kPassRows * kPanel);
+  }
+
+  Words<kLaneBytes> words_[kPasses][kStrips];
+};
+
+// With prefetch, the page numbers run two tiles ahead of the arithmetic and the data one.
+class PageStream {
+public:
+  struct Tiles {
+    KeyTile keys;
+    ValueTile values;
+  };
+
+  // The workgroup must have at least one key.
+  DEVICE PageStream(const Cache &cache, const Work &work, LdsPointer lds)
+      : cache_(cache), table_(cache.table + work.queries.sequence * cache.table_stride), lds_(lds),
+        head_(work.kv_head), next_(work.start + work.keys.begin),
+        last_(work.start + work.keys.end - 1) {
+    look_up();
+    if constexpr (kPrefetch)
+      fetch();
+  }
+
+  DEVICE Tiles advance() {
+    if constexpr (!kPrefetch)
+      fetch();
+    barrier();
+    const LdsPointer second = lds_ + PoolTile<kFirstDim>::kBytes;
+    first_.land(lds_);
+    second_.land(second);
+    // Before the barrier, so that memory is busy while this wave waits for the others.
+    if constexpr (kPrefetch)
+      fetch();
+    barrier();
+    return {KeyTile(lds_), ValueTile(kLatent ? lds_ : second)};
+  }
+
+private:
+  DEVICE u32 slot(int pass) const {
+    return lesser(next_ + pass * kPassRows + row_in_pass(), last_);
+  }
+
+  DEVICE void look_up() {
+    UNROLL for (int pass = 0; pass < kPasses; pass++) {
+      pages_[pass] = table_[slot(pass) / kPageSize];
+    }
+  }
+
+  DEVICE void fetch() {
+    keep_order();
+    UNROLL for (int pass = 0; pass < kPasses; pass++) {
+      const u32 page = lesser<u32>(pages_[pass], cache_.pages - 1);
+      first_.fetch(cache_.first, head_, pass, page, slot(pass) % kPageSize);
+      second_.fetch(cache_.second, head_, pass, page, slot(pass) % kPageSize);
+    }
+    next_ += kKeys;
+    look_up();
+    keep_order();
+  }
+
+  const Cache &cache_;
+  const int *table_;
+  LdsPointer lds_;
+  int head_;
+  u32 next_, last_; // slots of the sequence
+  int pages_[kPasses];
+  StagedTile<kFirstDim> first_;
+  StagedTile<kSecondDim> second_;
+};
+
+} // namespace attnkit

@@ -1,0 +1,78 @@
+// From dot products to scores, for rows that each have their own token and head.
+#pragma once
+#include "hip/serving/work.h"
+
+namespace attnkit {
+
+class RowScoring {
+public:
+  DEVICE RowScoring(const Paged &p, const Work &work) : p_(p), work_(work), scale_(p.scale) {
+    const int sequence = work.queries.sequence;
+    if (kBase2 && p.k_scale.data)
+      (kSoftcap ? scale_.inner : scale_.outer) *=
+          p.q_scale.at(sequence, work.kv_head) * p.k_scale.at(sequence, work.kv_head);
+    UNROLL for (int block = 0; block < kBlocks; block++) {
+      const Row row = work.row(row_index(block));
+      const Keys seen = work.seen_by(p, row.token);
+      const int count = greater(lesser(seen.end, work.keys.end) - seen.begin, 0);
+      const float slope = kAlibi ? p.slopes.at(sequence, row.head) * scale_.natural : 0.0f;
+      lines_[block] = {row.token, seen.begin, u32(count), slope};
+    }
+  }
+
+  DEVICE float unit() const { return kBase2 ? 1.0f : scale_.unit; }
+
+  // `first` is the tile's first key. A hidden pair ends as -inf, whatever it was.
+  DEVICE void apply(Scores &s, int first) const {
+    update(s, first, [&](float dot, const Line &, int) {
+      return scale_.stretch<kBase2>(scale_.squash<kSoftcap>(dot));
+    });
+    if constexpr (kAlibi)
+      update(s, first, [&](float score, const Line &line, int key) {
+        const float gap = line.token + work_.offset() - key;
+        return score - line.slope * (kAlibiSqrt ? fast_sqrt(fast_max(gap, 0)) : fast_abs(gap));
+      });
+    if (kQqBias && first + kKeys > work_.offset())
+      update(s, first, [&](float score, const Line &line, int key) {
+        return with_bias(score, line.token, key - work_.offset());
+      });
+    const bool edge =
+        first < work_.common.begin || first + kKeys > lesser(work_.common.end, work_.keys.end);
+    if (__builtin_expect(edge, false))
+      update(s, first, [](float score, const Line &line, int key) {
+        return u32(key - line.begin) < line.count ? score : -infinity();
+      });
+  }
+
+private:
+  struct Line {
+    int token, begin;
+    u32 count; // of the keys that it sees, from `begin`
+    float slope;
+  };
+
+  template <class Change> DEVICE void update(Scores &s, int first, Change change) const {
+    UNROLL for (int i = 0; i < kBlocks * kKeys / 4; i++) {
+      const int block = i / (kKeys / 4), part = i % (kKeys / 4) / 4, entry = i % 4;
+      const int key = first + 4 * lane_group() + kLines * part + entry;
+      [[clang::always_inline]] s[block][part][entry] =
+          change(s[block][part][entry], lines_[block], key);
+    }
+  }
+
+  DEVICE float with_bias(float score, u32 token, u32 new_key) const {
+    const u32 size = p_.qq_size;
+    const bool inside = token < size && new_key < size;
+    const float bias = p_.qq_bias[inside ? u64(token) * size + new_key : 0];
+    const float biased =
+        mask_hides(bias, -infinity()) ? -infinity() : score + bias * scale_.natural;
+    return inside ? biased : score;
+  }
+
+  const Paged &p_;
+  const Work &work_;
+  ScoreScale scale_;
+  Line lines_[kBlocks];
+};
+
+} // namespace attnkit
