@@ -40,6 +40,9 @@ class Attention(torch.autograd.Function):
         # Planned now: the backward pass runs on another thread, outside any `use_policy`.
         ctx.plan = passes.plan(request, "backward") if request.grad else None
         out, lse = passes.forward(request)
+        if out._is_view():
+            # Autograd would forbid any change in place to a view that a function returns.
+            out = out.detach()
         # Every tensor goes through autograd, so that checkpointing frees it and a change in
         # place is noticed.
         ctx.save_for_backward(out, lse, *_tensors_of(request.call))

@@ -6,6 +6,7 @@
 import math
 from numbers import Integral, Real
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -62,7 +63,7 @@ def check_no_grad(name: str, tensor: Tensor) -> None:
 def check_flag(name: str, value: object) -> bool:
     if value is True or value is False:
         return value
-    if isinstance(value, Tensor) or value not in (0, 1):
+    if not isinstance(value, (Integral, numpy.bool_)) or value not in (0, 1):
         raise bad(name, value, "True or False")
     return bool(value)
 

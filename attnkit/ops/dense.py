@@ -133,7 +133,7 @@ def _run(request: Request) -> Any:
     call = request.call
     if call.dropout_p and call.seed is None:
         call.seed = draw_seed(call.q.device)
-    if is_traced(call.q):
+    if is_traced(call.q, call.k, call.v, call.mask):
         return torch.ops.attnkit.attention(*operator_arguments(request))
     if request.grad or forward_ad._current_level >= 0:
         return Attention.apply(request, call.q, call.k, call.v, call.mask, call.sinks)

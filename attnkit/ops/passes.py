@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.dispatch import layers
 from attnkit.dispatch.backend import Kernel
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.planner import Plan, plan_for
@@ -43,6 +44,7 @@ def plan(request: Request, op: str) -> Runner:
     """What runs the request's `forward` or `backward` pass."""
     call = request.call
     if not call.q.numel() or not call.k.numel() or not sequences(call):
+        layers.stack(request.backend, request.policy, request.knobs)  # Raises if one is wrong.
         return _NoWork(_empty_forward if op == "forward" else _empty_backward)
     return plan_for(
         describe(request, op),

@@ -18,11 +18,11 @@ def alignment(*tensors: Tensor) -> int:
     """`Problem.alignment`. Row lengths count too, so that results are as aligned as inputs."""
     bits = 16
     for tensor in tensors:
-        *outer, last = tensor.stride()
-        if last != 1:
+        strides = tensor.stride()
+        if strides[-1] != 1:
             return 0
         elements = tensor.shape[-1]
-        for stride in outer:
+        for stride in strides[:-1]:
             elements |= stride
         bits |= tensor.data_ptr() | elements * tensor.itemsize
     return bits & -bits
@@ -118,6 +118,9 @@ def describe(request: Request, op: str) -> Problem:
         features.append("deterministic")
     sizes = (batch, heads, kv_heads, q_len, kv_len, head_dim, value_dim, 0)
     dtype = q.dtype
-    return cached_problem(
-        op, device_of(q.device), dtype, dtype, sizes, tuple(features), alignment(q, k, v)
-    )
+    # `alignment`, unrolled: every call pays for it.
+    (q0, q1, q2, q3), (k0, k1, k2, k3), (v0, v1, v2, v3) = q.stride(), k.stride(), v.stride()
+    elements = q0 | q1 | q2 | k0 | k1 | k2 | v0 | v1 | v2 | head_dim | value_dim
+    bits = 16 | elements * dtype.itemsize | q.data_ptr() | k.data_ptr() | v.data_ptr()
+    aligned = bits & -bits if q3 == k3 == v3 == 1 else 0
+    return cached_problem(op, device_of(q.device), dtype, dtype, sizes, tuple(features), aligned)

@@ -1,5 +1,6 @@
 """From the arguments of a dense or packed call to a checked request."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypedDict
@@ -112,7 +113,7 @@ def packed_call(
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, layout: str) -> ForwardCall:
-    if not (type(q) is type(k) is type(v) is Tensor):
+    if not (type(q) is type(k) is type(v) is Tensor) or q.is_nested:
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             checks.check_tensor(name, tensor)
     device = q.device
@@ -151,7 +152,9 @@ def _call(q: Tensor, k: Tensor, v: Tensor, layout: str) -> ForwardCall:
         if layout == "thd":
             q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
         q, k, v, token_major = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), True
-    return ForwardCall(q=q, k=k, v=v, scale=q_shape[-1] ** -0.5, token_major=token_major)
+    # `index` keeps the head dim, and so the scale, a constant in a compiled graph.
+    scale = operator.index(q_shape[-1]) ** -0.5
+    return ForwardCall(q=q, k=k, v=v, scale=scale, token_major=token_major)
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -299,7 +302,7 @@ def _set_dropout(request: Request, dropout_p: object, seed: object) -> None:
         number = checks.check_int("dropout_seed", seed)
         if not -(2**63) <= number < 2**64:
             raise bad("dropout_seed", seed, "an integer that fits 64 bits")
-        signed = number - 2**64 if number >= 2**63 else number
+        signed = operator.index(number) - 2**64 if number >= 2**63 else number
         tensor = torch.full((1,), signed, dtype=torch.int64, device=call.q.device)
     if call.dropout_p > 0:
         call.seed, request.given_seed = tensor, True

@@ -9,19 +9,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from attnkit.policy.rules import Policy
 
 LIBRARY = torch.library.Library("attnkit", "FRAGMENT")
 
+_PLAIN = (Tensor, type(None), torch.nn.Parameter)
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
 # A compiled graph names a loaded policy by its place here, so none is ever removed.
 _policies: list[Policy] = []
 
 
-def is_traced(tensor: Tensor) -> bool:
-    """Whether the call must go through an operator, because there is no data to run on."""
-    return torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is FakeTensor
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether the call must go through an operator.
+
+    A tracer would not see a kernel's launch, and fake, meta or wrapped tensors have no data for it.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return True
+    first = tensors[0]
+    return (
+        (first is not None and first.is_meta)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(_PROXY) is not None
+        or torch._C._is_tracing()
+    )
 
 
 def pack_steering(backend: str | None, policy: Any, knobs: Mapping[str, Any] | None) -> str:

@@ -1,6 +1,7 @@
 """Running a dense or packed call and holding all that it returns to the accuracy rule."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,29 +84,31 @@ def check_results(actual: Results, arguments: dict[str, Any], d_out: Tensor | No
     for name, result in actual.items():
         gradient = name not in dtypes
         # A gradient is rounded to its own dtype, which may be coarser than that of the inputs.
-        coarser = torch.finfo(result.dtype).eps > torch.finfo(dtype).eps
-        share = assert_accurate(
-            result,
-            exact[name],
-            plain[name],
-            dtype=result.dtype if coarser else dtype,
+        coarsest = max(result.dtype, dtype, key=lambda kind: torch.finfo(kind).eps)
+        judge = partial(
+            assert_accurate,
+            *(result, exact[name], plain[name]),
+            dtype=coarsest,
             gradient=gradient,
-            magnitude=_cancelled(name, exact[name], arguments, d_out) if gradient else None,
             name=name,
         )
-        shares.append(share)
+        try:
+            shares.append(judge())
+        except AccuracyError:
+            if not gradient or (size := _cancelled(name, arguments, d_out)) is None:
+                raise
+            shares.append(judge(magnitude=size))
     return max(shares)
 
 
-def _cancelled(
-    name: str, exact: Tensor, arguments: dict[str, Any], d_out: Tensor | None
-) -> float | None:
-    """The size of the terms that cancel, for a gradient that is zero throughout.
+def _cancelled(name: str, arguments: dict[str, Any], d_out: Tensor | None) -> float | None:
+    """The size of the terms that cancel, if the gradient through the output is zero throughout.
 
     Where each row sees one key, the softmax's numerator and denominator cancel. A fused kernel
-    gets the latter from its rounded output, so zero is no measure of its error.
+    gets the latter from its rounded output, so what is left is no measure of its error.
     """
-    if not exact.numel() or exact.abs().max() > 1e-12:
+    through_out = _maths(arguments | {"return_lse": False}, torch.float64, d_out)[name]
+    if not through_out.numel() or through_out.abs().max() > 1e-12:
         return None
     return _maths(arguments, torch.float64, d_out, numerator_only=True)[name].abs().max().item()
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import attnkit
@@ -22,8 +23,10 @@ def _fresh_compiler():
 
 
 def compiled(function, backend="aot_eager"):
-    counter = CompileCounterWithBackend(backend)
-    return torch.compile(function, fullgraph=True, dynamic=True, backend=counter), counter
+    return torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+
+
+one_graph = torch._dynamo.config.patch(error_on_recompile=True)
 
 
 def check_training(function, arguments):
@@ -36,26 +39,26 @@ def check_training(function, arguments):
     return found | {"out": out}, d_out
 
 
+@one_graph
 def test_inductor_trains_many_lengths_with_one_graph():
     options = {"causal": True, "layout": "blhd"}
-    function, counter = compiled(lambda q, k, v: attnkit.attention(q, k, v, **options), "inductor")
+    function = compiled(lambda q, k, v: attnkit.attention(q, k, v, **options), "inductor")
     for q_len, kv_len in ((33, 40), (130, 131), (70, 21)):
         tensors = qkv(q_len, kv_len, batch=3, heads=4, kv_heads=2)
         leaves = [tensor.transpose(1, 2).contiguous().requires_grad_() for tensor in tensors]
         arguments = dict(zip("qkv", leaves, strict=True))
         found, d_out = check_training(function, arguments)
         check_results(found, arguments | options, d_out)
-    assert counter.frame_count == 1
 
 
+@one_graph
 def test_inductor_trains_with_every_option():
     def call(q, k, v, mask, sinks):
         return attnkit.attention(q, k, v, mask, sinks=sinks, **options)
 
     options = {"window": (30, 4), "softcap": 3.0, "dropout_p": 0.2, "dropout_seed": 2**63 + 5}
     options |= {"alibi_slopes": attnkit.alibi_slopes(4, device=DEVICE), "q_offset": 3}
-    function, counter = compiled(call, "inductor")
-    graphs = []
+    function = compiled(call, "inductor")
     for length in (35, 70):
         tensors = qkv(length, length + 7, heads=4, kv_heads=2, grad=True)
         arguments = dict(
@@ -64,18 +67,16 @@ def test_inductor_trains_with_every_option():
         arguments["sinks"] = normal(4, dtype=torch.float32, grad=True)
         found, d_out = check_training(function, arguments)
         check_results(found, arguments | options, d_out)
-        graphs.append(counter.frame_count)
-    assert graphs[0] == graphs[1]
 
 
+@one_graph
 def test_a_packed_call_compiles_once():
-    function, counter = compiled(lambda **tensors: attnkit.varlen_attention(**tensors, causal=True))
+    function = compiled(lambda **tensors: attnkit.varlen_attention(**tensors, causal=True))
     for lengths in ([3, 0, 30], [70, 5, 9, 11, 1]):
         arguments = packed(lengths, lengths, heads=6, kv_heads=2, grad=True)
         arguments["max_seqlen_q"] = max(lengths)
         found, d_out = check_training(function, arguments)
         check_results(found, arguments | {"causal": True}, d_out)
-    assert counter.frame_count == 1
 
 
 def test_the_helpers_compile():
@@ -87,20 +88,20 @@ def test_the_helpers_compile():
 
     halves = slice(7), slice(7, None)
     tensors = qkv(9, 20)
-    torch.testing.assert_close(compiled(call)[0](*tensors), call(*tensors))
+    torch.testing.assert_close(compiled(call, "eager")(*tensors), call(*tensors))
 
 
 def test_fp8_compiles_with_scales():
     tensors = [tensor.to(torch.float8_e4m3fn) for tensor in qkv(9, 20)]
     arguments = dict(zip("qkv", tensors, strict=True), q_scale=0.5, v_scale=normal(2).float())
-    check_results({"out": compiled(attnkit.attention)[0](**arguments)}, arguments)
+    check_results({"out": compiled(attnkit.attention)(**arguments)}, arguments)
 
 
 def test_compiled_dropout_is_new_each_call_and_the_same_under_checkpoint():
     def layer(q, k, v):
         return attnkit.attention(q, k, v, dropout_p=0.5)
 
-    function, _ = compiled(lambda *tensors: checkpoint(layer, *tensors, use_reentrant=False))
+    function = compiled(lambda *tensors: checkpoint(layer, *tensors, use_reentrant=False))
     q, k, _ = qkv(64, 64)
     identity = torch.eye(64, dtype=DTYPE, device=DEVICE).repeat(1, 2, 1, 1).requires_grad_()
     first, second = function(q, k, identity), function(q, k, identity)
@@ -116,7 +117,7 @@ def test_autocast_inside_a_compiled_function():
             return attnkit.attention(q, k, v, causal=True)
 
     tensors = qkv(20, 20, dtype=torch.float32, grad=True)
-    out = compiled(call)[0](*tensors)
+    out = compiled(call)(*tensors)
     assert out.dtype == torch.bfloat16
     assert torch.equal(out, call(*tensors))
     assert torch.autograd.grad(out.sum(), tensors)[0].dtype == torch.float32
@@ -151,7 +152,7 @@ def spy(tmp_path):
 
 @pytest.mark.parametrize("compiling", [False, True])
 def test_the_backward_pass_keeps_the_policy_of_its_forward_call(spy, tmp_path, compiling):
-    function = compiled(attnkit.attention)[0] if compiling else attnkit.attention
+    function = compiled(attnkit.attention) if compiling else attnkit.attention
     outs = []
     for size in (32, 16):
         with attnkit.use_policy(tmp_path / f"{size}.yaml"):
@@ -162,7 +163,7 @@ def test_the_backward_pass_keeps_the_policy_of_its_forward_call(spy, tmp_path, c
 
 
 def test_steering_arguments_reach_the_dispatcher(spy, tmp_path):
-    function, _ = compiled(lambda q, **steering: attnkit.attention(q, q, q, **steering))
+    function = compiled(lambda q, **steering: attnkit.attention(q, q, q, **steering), "eager")
     q = normal(1, 2, 9, 64)
     for size in (16, 32):
         path = tmp_path / f"{size}.yaml"
@@ -201,6 +202,27 @@ def test_an_exported_program_takes_any_length():
     program = torch.export.export(Layer(), (normal(1, 2, 9, 64),), dynamic_shapes=shapes)
     q = normal(1, 2, 70, 64)
     assert torch.equal(program.module()(q), Layer()(q))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [lambda f, q: make_fx(f)(q), torch.jit.trace], ids=["fx", "jit"])
+def test_a_tracer_records_the_call_and_not_its_allocations(trace):
+    def call(q):
+        return attnkit.attention(q, q, q, causal=True)
+
+    traced = trace(call, normal(1, 2, 9, 64))
+    assert "attnkit" in traced.code
+    q = normal(1, 2, 9, 64, seed=1)
+    assert torch.equal(traced(q), call(q))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_and_wrapped_tensors_reach_a_kernel_as_plain_ones():
+    q, k, v = qkv(9, 20, batch=3)
+    expected = attnkit.attention(q, k, v)
+    mapped = torch.vmap(attnkit.attention)(q[:, None], k[:, None], v[:, None])
+    torch.testing.assert_close(mapped[:, 0], expected)
+    assert torch.equal(attnkit.attention(q, AsyncCollectiveTensor(k), v), expected)
 
 
 def test_meta_tensors_give_shapes():
