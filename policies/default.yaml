@@ -8,7 +8,12 @@ extends:
   - gfx942
   - gfx950
   - cdna
+  - cdna-serving
+  - rdna
+  - sm80
+  - sm86
   - sm90
+  - sm100
   - triton-serving
   - triton
   - any-gpu

@@ -13,6 +13,8 @@ from attnkit.cli.bench import bench
 from attnkit.cli.demo import demo
 from attnkit.cli.explain import explain
 from attnkit.cli.output import printable
+from attnkit.cli.selftest import selftest
+from attnkit.cli.tune import tune
 from attnkit.errors import AttnkitError, KernelError
 
 app = typer.Typer(
@@ -22,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (demo, backends, explain, bench):
+for verb in (demo, backends, explain, selftest, bench, tune):
     app.command()(verb)
 app.add_typer(policy.app, name="policy")
 

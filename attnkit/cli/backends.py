@@ -38,3 +38,5 @@ def backends(
     print_table(("backend", "available", "note"), rows)
     print_line()
     print_table(support.HEADER, support.rows(listed))
+    print_line()
+    print_table(support.EXCLUSION_HEADER, support.exclusions(listed))

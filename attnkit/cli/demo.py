@@ -1,5 +1,7 @@
 """`attnkit demo`."""
 
+from collections.abc import Callable
+
 from attnkit.cli.explain import print_decision
 from attnkit.cli.output import AsJson, duration, print_json, print_line, print_table
 from attnkit.errors import KernelError
@@ -32,7 +34,7 @@ def demo(as_json: AsJson = False) -> None:
 
     out = attnkit.attention(q, k, v, mask=mask)
     decision = attnkit.explain(q, k, v, mask=mask)
-    last_head = [tensor[-1:, -1:] for tensor in (q, k, v)]
+    last_head = q[-1:, -1:], k[-1:, -1:], v[-1:, -1:]
     exact, _ = oracle(*last_head, mask=mask)
     try:
         plain, _ = oracle(*last_head, mask=mask, dtype=dtype)
@@ -40,7 +42,7 @@ def demo(as_json: AsJson = False) -> None:
     except AccuracyError as error:
         raise KernelError(f"{decision.backend} is wrong here: {error}") from None
 
-    steps = {
+    steps: dict[str, Callable[[], torch.Tensor]] = {
         "attnkit": lambda: attnkit.attention(q, k, v, mask=mask),
         "sdpa": lambda: sdpa(q, k, v, attn_mask=mask),
     }

@@ -46,14 +46,14 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress() -> Iterator[Callable[..., None]]:
     """Shows what is being done on standard error: one live line, or in a pipe a line for each."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda text: typer.echo(printable(text), err=True)
+        yield lambda *words: typer.echo(printable(" ".join(words)), err=True)
         return
     with console.status("starting") as status:
-        yield lambda text: status.update(Text(printable(text)))
+        yield lambda *words: status.update(Text(printable(" ".join(words))))
 
 
 def duration(seconds: float) -> str:

@@ -9,6 +9,7 @@ from attnkit.dispatch.problem import FEATURES, OPS
 from attnkit.dispatch.steering import BackendInfo
 
 HEADER = ("backend", "op", "chips", "dtypes", "sizes", "features")
+EXCLUSION_HEADER = ("backend", "ops", "chips", "limit")
 
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
@@ -22,18 +23,22 @@ def rows(backends: Sequence[BackendInfo]) -> list[tuple[str, ...]]:
     ]
 
 
-def markdown(backends: Sequence[BackendInfo]) -> str:
-    lines = [HEADER, ("---",) * len(HEADER), *rows(backends)]
-    blocks = ["\n".join(f"| {' | '.join(map(_escaped, line))} |" for line in lines)]
-    exclusions: dict[tuple[str, str], list[str]] = {}
+def exclusions(backends: Sequence[BackendInfo]) -> list[tuple[str, ...]]:
+    """The combinations that the rows claim and their backends decline."""
+    ops: dict[tuple[str, str, str], dict[str, None]] = {}
     for backend in backends:
         for op, capability in _in_order(backend):
-            for reason in dict.fromkeys(exclusion.reason for exclusion in capability.exclusions):
-                exclusions.setdefault((backend.name, reason), []).append(op)
-    if exclusions:
-        notes = [f"- `{name}` ({', '.join(ops)}): {why}" for (name, why), ops in exclusions.items()]
-        blocks += ["Combinations that are declined:", "\n".join(notes)]
-    return "\n\n".join(blocks)
+            for gap in capability.exclusions:
+                ops.setdefault((backend.name, _chips(gap.archs), gap.reason), {})[op] = None
+    return [(name, ", ".join(its), chips, reason) for (name, chips, reason), its in ops.items()]
+
+
+def markdown(backends: Sequence[BackendInfo]) -> str:
+    tables = []
+    for header, body in ((HEADER, rows(backends)), (EXCLUSION_HEADER, exclusions(backends))):
+        lines = [header, ("---",) * len(header), *body]
+        tables.append("\n".join(f"| {' | '.join(map(_escaped, line))} |" for line in lines))
+    return "\n\n".join(tables)
 
 
 def as_json(value: Any) -> Any:
@@ -41,7 +46,7 @@ def as_json(value: Any) -> Any:
         return {field.name: as_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, range):
         return {"min": value.start, "max": value[-1] if value else None, "step": value.step}
-    if isinstance(value, dict) and all(isinstance(v, str) for v in value.values()) and value:
+    if value is FEATURES:
         return list(value)
     if hasattr(value, "items"):
         return {key: as_json(item) for key, item in value.items()}
@@ -64,10 +69,11 @@ def _limits(capability: Capability) -> tuple[str, str, str]:
         sizes.insert(0, f"head dims {', '.join(dims)}")
     if capability.alignment:
         sizes.append(f"rows contiguous and {capability.alignment}-byte aligned")
-    chips = ", ".join(sorted(capability.archs)).replace(
-        "*", "any" * ("*" in capability.archs) or "*"
-    )
-    return chips, dtypes, "; ".join(sizes) or "any"
+    return _chips(capability.archs), dtypes, "; ".join(sizes) or "any"
+
+
+def _chips(archs: Collection[str]) -> str:
+    return "any" if "*" in archs else ", ".join(sorted(archs))
 
 
 def _dtypes(names: Iterable[str]) -> str:
@@ -79,14 +85,19 @@ def _dtypes(names: Iterable[str]) -> str:
 def _span(span: range) -> str:
     if not span:
         return "none"
-    return f"{span.start} to {span[-1]}" + f" in steps of {span.step}" * (span.step > 1)
+    start = f"{span.start} to" if span.start > 1 else "up to"
+    power = span.stop.bit_length() - 1
+    if power >= 20 and span.start <= 1 and span.stop - 2**power <= 1:
+        return f"{'below' if span.stop == 2**power else 'up to'} 2^{power}"
+    return f"{start} {span[-1]}" + f" in steps of {span.step}" * (span.step > 1)
 
 
 def _features_of(op: str, backends: Sequence[BackendInfo]) -> list[str]:
-    """What some backend takes for this op. One that takes every feature says nothing of the op."""
-    claims = [set(b.capabilities[op].features) for b in backends if op in b.capabilities]
-    telling = [claim for claim in claims if not claim.issuperset(FEATURES)]
-    return [name for name in FEATURES if any(name in claim for claim in telling)]
+    """What a call of this op can have. A backend that takes every feature says nothing of that."""
+    able = [backend for backend in backends if op in backend.capabilities]
+    telling = [b for b in able if not set(b.capabilities[op].features).issuperset(FEATURES)]
+    telling = [backend for backend in telling if backend.last_resort] or telling
+    return [name for name in FEATURES if any(name in b.capabilities[op].features for b in telling)]
 
 
 def _features(capability: Capability, relevant: list[str]) -> str:

@@ -32,11 +32,12 @@ def cached(kind: str, key: Iterable[str], build: Callable[[], bytes]) -> bytes:
             return content
     content = build()
     with suppress(OSError):
-        _write_whole(path, hashlib.sha256(content).digest() + content)
+        write_whole(path, hashlib.sha256(content).digest() + content)
     return content
 
 
-def _write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes) -> None:
+    """Puts all of `data` at `path` or leaves it as it was, even if the process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
     try:

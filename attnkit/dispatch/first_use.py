@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from attnkit import __version__
 from attnkit.dispatch.backend import Backend, Kernel, Knobs
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.disk_cache import cached
@@ -36,7 +35,8 @@ def check(backend: Backend, problem: Problem, knobs: Knobs, kernel: Kernel) -> N
 
     shape = replace(problem, batch=0, q_len=0, kv_len=0, features=frozenset())
     kernel_key = (backend.name, shape, sorted(problem.features), sorted(knobs.items()))
-    builders = (__version__, torch.__version__, backend.note(problem.device), _installed(backend))
+    releases = map(_installed, (__name__, type(backend).__module__))
+    builders = (torch.__version__, backend.note(problem.device), *releases)
     cached("first-use", map(str, (*kernel_key, *builders)), passes)
 
 
@@ -58,8 +58,9 @@ def _torch_device(device: Device) -> torch.device:
     return torch.device("cuda" if device.vendor in ("amd", "nvidia") else device.vendor)
 
 
-def _installed(backend: Backend) -> int:
-    """When the backend's module was written, so that a new release of it is checked anew."""
+def _installed(module: str) -> str:
+    """Where and when a module was written, so that each new release is checked anew."""
     with suppress(OSError, KeyError, AttributeError):
-        return os.stat(sys.modules[type(backend).__module__].__file__ or "").st_mtime_ns
-    return 0
+        path = sys.modules[module].__file__ or ""
+        return f"{path} {os.stat(path).st_mtime_ns}"
+    return module

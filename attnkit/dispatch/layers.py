@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import cache, lru_cache
+from pathlib import PurePath
 
 from attnkit.dispatch import registry
 from attnkit.dispatch.backend import Knobs
@@ -44,7 +45,7 @@ def stack(backend: str | None, policy: PolicyLike | None, knobs: Knobs | None) -
     if knobs is not None:
         rules.append(_knob_rule(knobs))
     if policy is not None:
-        rules += (_load_once if isinstance(policy, str | os.PathLike) else load)(policy).rules
+        rules += (_load_once(policy) if isinstance(policy, str | PurePath) else load(policy)).rules
     for enclosing in scoped.get():
         rules += enclosing.rules
     return (*rules, *_standing_rules())
@@ -57,7 +58,7 @@ def forget() -> None:
 
 
 @lru_cache(maxsize=1024)
-def _load_once(name: PolicyName) -> Policy:
+def _load_once(name: str | PurePath) -> Policy:
     return load(name)
 
 

@@ -82,7 +82,7 @@ class Plan:
         reason = f"its kernel failed: {describe_error(error)}"
         failures[chosen.kernel_key] = reason
         warn_once(
-            ("failed", chosen.name, type(error)),
+            ("failed", chosen.name, type(error).__name__),
             f"attnkit is falling back from {chosen.name} to {decision.alternatives[0]} for "
             f"{describe(chosen.problem)}, because {reason}",
         )
@@ -104,7 +104,7 @@ def _report(decision: Decision, chosen: Candidate, fell_back: bool) -> None:
     if decision.asked_for:
         return
     for name in decision.passed_over:
-        if isinstance(broken := registry.backends()[name], registry.Broken):
+        if isinstance(broken := registry.backends().get(name), registry.Broken):
             warn_once(name, f"attnkit is falling back from {name}, which {broken.reason}")
     if chosen.last_resort and problem.device.vendor not in ("cpu", "meta") and not fell_back:
         reasons = [f"{name}: {'; '.join(why)}" for name, why in decision.rejected.items()]

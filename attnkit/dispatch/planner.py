@@ -6,7 +6,7 @@ decision always equals a fresh one.
 """
 
 from bisect import bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import TypeVar
 
@@ -52,7 +52,7 @@ class _Family:
 
 
 # No lock guards this, so no fork can inherit a held one. Threads that race make equal plans.
-_families: dict[Hashable, _Family] = {}
+_families: dict[tuple[object, ...], _Family] = {}
 
 
 def plan_for(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Hashable
 from dataclasses import asdict, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from attnkit.policy.environment import settings
 FORMAT_VERSION = 1
 
 _LONGEST_LINE = 100_000
+_OPENING = json.dumps({"version": FORMAT_VERSION, "op": ""})[:-2]
 
 
 def octave(size: int) -> tuple[int, int]:
@@ -40,6 +42,8 @@ class Recorder:
         try:
             self._append(b"")
             recorded = read_problems(path) if os.path.isfile(path) else []
+            if os.path.isfile(path) and Path(path).read_bytes()[-1:] not in (b"", b"\n"):
+                self._append(b"\n")
         except (OSError, InputError) as error:
             raise PolicyError(f"ATTNKIT_RECORD: cannot add to {path!r}: {error}") from None
         self._seen = {kind_of(problem) for problem in recorded}
@@ -50,6 +54,8 @@ class Recorder:
             return
         self._seen.add(kind)
         fields = asdict(problem) | {"features": sorted(problem.features)}
+        # A caller's bound on the lengths may be 0, but there is no such problem to tune.
+        fields |= {name: max(fields[name], 1) for name in ("q_len", "kv_len")}
         try:
             self._append(json.dumps({"version": FORMAT_VERSION, **fields}).encode() + b"\n")
         except OSError as error:
@@ -73,23 +79,34 @@ def read_problems(path: str | os.PathLike[str]) -> list[Problem]:
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
-                try:
-                    problems += [_problem(json.loads(line))] if line.strip() else []
-                except (ValueError, TypeError, KeyError, RecursionError) as error:
-                    cause = error if isinstance(error, InputError) else "not a recorded problem"
-                    raise InputError(f"{os.fspath(path)}:{number}: {cause}") from None
+                problems += _read_line(line.strip(), f"{os.fspath(path)}:{number}")
     except OSError as error:
         raise InputError(f"{os.fspath(path)}: cannot read it: {error.strerror}") from None
     return problems
+
+
+def _read_line(line: str, place: str) -> list[Problem]:
+    try:
+        return [_problem(json.loads(line))] if line else []
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and _OPENING.startswith(line[: len(_OPENING)]):
+            warn_once(place, f"attnkit is skipping {place}, which was cut short")
+            return []
+        raise InputError(f"{place}: not a recorded problem") from None
 
 
 def _problem(line: Any) -> Problem:
     if line["version"] != FORMAT_VERSION:
         raise InputError(f"version {line['version']!r} needs a later attnkit")
     for name in (*SIZES, "alignment"):
-        least = 0 if name in ("page_size", "alignment", "q_len", "kv_len") else 1
+        dense = line["op"] in ("forward", "backward")
+        least = 0 if name == "alignment" or (name == "page_size" and dense) else 1
         if type(line[name]) is not int or line[name] < least:
             raise InputError(f"{name} is {line[name]!r}; it must be a whole number from {least}")
+    if line["heads"] % line["kv_heads"]:
+        raise InputError(f"kv_heads is {line['kv_heads']}; it must divide heads")
     for name in ("dtype", "kv_dtype"):
         if not isinstance(vars(torch).get(line[name]), torch.dtype):
             raise InputError(f"{name} is {line[name]!r}; it must be torch's name for a dtype")

@@ -27,6 +27,7 @@ class BackendInfo:
     capabilities: Mapping[str, Capability]
     """One for each op that it has."""
     note: str = ""
+    last_resort: bool = False
 
 
 def best_device() -> torch.device:
@@ -60,6 +61,7 @@ def _info(name: str, backend: Backend | registry.Broken, device: Device) -> Back
         reason=reason,
         capabilities=dict(backend.capabilities),
         note=note,
+        last_resort=backend.last_resort,
     )
 
 

@@ -27,6 +27,7 @@ VARIABLES = (
     "ATTNKIT_EMULATE",
 )
 
+_LOG_SWITCHES = ("ATTNKIT_LOG", "FLASH_ATTENTION_debug_env")
 _FORWARD_OPS = ("forward", "paged", "append", "mla_decode", "mla_preprocess")
 # The DCU port's switches for the tile height: the height, and the only ops that it is for.
 _TILE_SWITCHES = {
@@ -63,7 +64,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
                 "Ignoring %s", unknown("variable", name, VARIABLES)
             )
     policies = (name.strip() for name in given.get("ATTNKIT_POLICY", "").split(","))
-    logs = [_read(given, name, Boolean().read) for name in ("ATTNKIT_LOG", _ORIGINAL_LOG)]
+    logs = [_read(given, name, Boolean().read) for name in _LOG_SWITCHES]
     record = given.get("ATTNKIT_RECORD")
     return Settings(
         policies=tuple(filter(None, policies)),
@@ -74,9 +75,6 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         record=record and os.path.abspath(os.path.expanduser(record)),
         emulate=_read(given, "ATTNKIT_EMULATE", _amd_architecture),
     )
-
-
-_ORIGINAL_LOG = "FLASH_ATTENTION_debug_env"
 
 
 def _read(given: Mapping[str, str], name: str, read: Callable[[str], T]) -> T | None:
@@ -116,5 +114,6 @@ def _switches(given: Mapping[str, str]) -> Iterator[tuple[str, str, KnobValue, t
         ("ATTNKIT_PREFETCH", "prefetch", ()),
         ("FLASH_ATTENTION_FWD_PREFETCH", "prefetch", _FORWARD_OPS),
     ):
-        if (value := _read(given, name, CORE_KNOBS[knob].type.read)) is not None:
+        read: Callable[[str], KnobValue] = CORE_KNOBS[knob].type.read
+        if (value := _read(given, name, read)) is not None:
             yield name, knob, value, ops

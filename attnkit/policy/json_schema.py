@@ -28,7 +28,7 @@ def json_schema(vocabulary: Vocabulary) -> Json:
         "set": _object(knobs),
     }
     rule = {"name": {"type": "string"}, "when": _ref("when"), **effects}
-    file = {
+    file: Json = {
         "version": {"const": schema.FORMAT_VERSION},
         "description": {"type": "string"},
         "extends": _one_or_more({"type": "string"}),

@@ -89,14 +89,16 @@ def _contradictions(case: Case, domains: dict[str, tuple[str, ...]]) -> Iterator
         elif isinstance(test, Named) and test.fact in domains:
             if not any(_allows(case, test.fact, name) for name in domains[test.fact]):
                 yield f"no {test.fact} meets all its conditions"
-        elif isinstance(test, Named) and all(name.isalnum() for name in test.patterns):
-            names = [name for name in test.patterns if _allows(case, "arch", name)]
-            if not any(_allows(case, "vendor", _vendor(name)) for name in names):
-                yield "no chip meets its conditions on arch and vendor"
+        elif isinstance(test, Named) and not any(_may_exist(case, name) for name in test.patterns):
+            yield "no chip meets its conditions on arch and vendor"
 
 
-def _vendor(arch: str) -> str:
-    return next((name for start, name in _VENDOR_PREFIXES.items() if arch.startswith(start)), arch)
+def _may_exist(case: Case, arch: str) -> bool:
+    glob = not arch.isalnum()
+    vendors = [name for start, name in _VENDOR_PREFIXES.items() if arch.startswith(start)]
+    if glob and not vendors:
+        return True
+    return _allows(case, "vendor", [*vendors, arch][0]) and (glob or _allows(case, "arch", arch))
 
 
 def _idle_requirement(rule: Rule, cases: list[Case]) -> str | None:

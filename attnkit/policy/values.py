@@ -87,7 +87,8 @@ class Word:
     def read(self, text: str) -> str:
         if not self.choices:
             return text
-        name = self.aliases.get(text.lower(), text.lower())
+        name = text.lower().removeprefix("torch.")
+        name = self.aliases.get(name, name)
         for choice in self.choices:
             if choice.lower() == name:
                 return choice

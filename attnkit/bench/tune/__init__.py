@@ -1,0 +1,1 @@
+"""Races backends and knobs on this machine, and writes the winners as a policy."""
