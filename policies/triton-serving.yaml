@@ -1,3 +1,44 @@
 version: 1
 description: Tiles for the Triton serving kernels. Reasoned, not measured.
-rules: []
+rules:
+  - name: one tile serves both decode and prefill where the batch must not matter
+    when: {backend: triton, op: paged, has: batch_invariant}
+    set: {block_m: 64, block_n: 64}
+
+  - name: decode is bandwidth, so small tiles share the keys evenly
+    when: {backend: triton, op: paged, q_len: {max: 4}}
+    set: {block_m: 16, block_n: 64, schedule: stream_k, programs_per_unit: 4}
+
+  - name: a few new tokens still wait for the keys
+    when: {backend: triton, op: paged, q_len: {max: 32}}
+    set: {block_m: 64, block_n: 64, schedule: stream_k, programs_per_unit: 2}
+
+  - name: prefill
+    when: {backend: triton, op: paged}
+    set: {block_m: 128, block_n: 64, schedule: tiles, programs_per_unit: 1}
+
+  - name: many heads share each latent key in 64-row tiles
+    when:
+      backend: triton
+      op: mla_decode
+      any:
+        - heads: {min: 64}
+        - {heads: {min: 32}, q_len: {min: 2}}
+        - q_len: {min: 4}
+    set: {block_m: 64, block_n: 64, schedule: stream_k, programs_per_unit: 1}
+
+  - name: few heads wait for the latent cache
+    when: {backend: triton, op: mla_decode}
+    set: {block_m: 16, block_n: 32, schedule: stream_k, programs_per_unit: 3}
+
+  - name: few tokens wait for the weights
+    when: {backend: triton, op: mla_preprocess, q_len: {max: 32}}
+    set: {block_m: 32}
+
+  - name: many tokens are arithmetic
+    when: {backend: triton, op: mla_preprocess, q_len: {above: 128}}
+    set: {block_m: 128}
+
+  - name: in between
+    when: {backend: triton, op: mla_preprocess}
+    set: {block_m: 64}

@@ -60,6 +60,7 @@ def config_of(problem: Problem, knobs: Knobs) -> Config:
     main = problem.value_dim if latent else half if padded(max(dim - half, 0)) < half else dim
     main = min(main, dim)
     rows, value_width = int(knobs["block_m"]), min(padded(problem.value_dim), _WIDEST_VALUES)
+    roomy = dim <= 256 or problem.device.shared_memory > 144 * 1024
     return Config(
         rows=rows,
         keys=int(knobs["block_n"]),
@@ -78,15 +79,38 @@ def config_of(problem: Problem, knobs: Knobs) -> Config:
         stages=3 if knobs["prefetch"] else 1,
         signed_scale=not problem.features.isdisjoint(("nonpositive_scale", "scales")),
         alibi_sqrt="alibi_sqrt" in problem.features,
-        precision=chips.dot_precision(problem),
+        # Three-pass TF32 keeps the queries twice, for which small chips lack the room.
+        precision=chips.dot_precision(problem) if roomy else "ieee",
         fast_tanh=chips.has_fast_tanh(problem),
         q_format=chips.fp8_format(problem.device, problem.dtype),
         kv_format=chips.fp8_format(problem.device, problem.kv_dtype),
     )
 
 
+def _shared_memory(problem: Problem, config: Config) -> int:
+    """An upper estimate, in bytes, of what Triton allocates. The compile tests hold it to that."""
+    size, generation = max(chips.itemsize(problem.dtype), 2), chips.generation(problem.device)
+    key_width, pipelined = config.main_width + config.tail_width, config.stages > 1
+    # The tensor cores of Hopper and later read their operands while the next ones arrive.
+    asynchronous = generation >= 90 and config.rows >= 64
+    reuses_keys = config.latent and pipelined and not (asynchronous and generation > 90)
+    k, v = config.keys * key_width, 0 if reuses_keys else config.keys * config.value_width
+    weights = config.rows * config.keys
+    if not generation:
+        # On AMD the queries only pass through on their way to registers, and so does the output.
+        loop = k + v + weights if pipelined else max(k, v)
+        return size * max(loop, config.rows * max(config.main_width, config.value_width))
+    q = config.rows * key_width * (2 if config.precision == "tf32x3" else 1)
+    buffers = 2 if asynchronous and (pipelined or size == 4) else 1
+    return size * (q + (k + v) * buffers + 2 * weights)
+
+
 def _fits(problem: Problem, config: Config) -> bool:
-    return config.rows * config.value_width * 4 <= _REGISTER_BYTES
+    if config.rows * config.value_width * 4 > _REGISTER_BYTES:
+        return False
+    return problem.device.vendor == "cpu" or (
+        _shared_memory(problem, config) <= problem.device.shared_memory
+    )
 
 
 def variants(problem: Problem) -> list[Knobs]:
