@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -103,7 +103,7 @@ class Decode(Workload):
 
         def ours(name: str, k: Tensor, v: Tensor) -> Entry:
             arguments = (q, k, v, pages.table, pages.kv_lengths)
-            options = dict(call_options(name), max_seqlen_k=max(lengths))
+            options: dict[str, Any] = dict(call_options(name), max_seqlen_k=max(lengths))
             note = describe_choice(*arguments, op="paged", **options)
             step = partial(attnkit.paged_attention, *arguments, **options)
             return pages.entry(step, exact, work, note)
@@ -158,7 +158,9 @@ class MlaDecode(Workload):
         def entry(name: str) -> Entry | float:
             if is_ours(name):
                 arguments = (q, cache, pages.table, pages.kv_lengths)
-                options = dict(call_options(name), scale=_MLA_SCALE, max_seqlen_k=self.length)
+                options: dict[str, Any] = dict(
+                    call_options(name), scale=_MLA_SCALE, max_seqlen_k=self.length
+                )
                 note = describe_choice(*arguments, op="mla_decode", **options)
                 step = partial(attnkit.mla_decode, *arguments, **options)
                 return pages.entry(step, exact, work, note)

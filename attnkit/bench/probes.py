@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 import time
+from abc import abstractmethod
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -37,8 +38,8 @@ class _Probe(Workload):
 
         return figure
 
-    def measure(self, name: str, device: torch.device) -> float:
-        raise NotImplementedError
+    @abstractmethod
+    def measure(self, name: str, device: torch.device) -> float: ...
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,33 @@ def test_negative_weights_are_the_dropped_ones(randn, ints, packed):
     assert 0.2 < (weights < 0).sum() / (weights != 0).sum() < 0.3
 
 
+def test_asking_for_the_lse_does_not_compute_the_weights(randn, monkeypatch):
+    q, k, v = randn(3, 1, 8, 2, 64)
+    expected = attnkit.attention_weights(q, k, layout="blhd")
+    with monkeypatch.context() as patched:
+        patched.setattr(flash_attn._weights, "attention_weights", None)
+        _, _, weights = flash_attn.flash_attn_func(q, k, v, return_attn_probs=True)
+    k.zero_()
+    torch.testing.assert_close(weights, expected)
+    assert (weights.shape, weights.tolist()) == (expected.shape, expected.tolist())
+
+
+def test_the_functions_compile_into_one_graph(randn, ints):
+    def program(q, caches, cos, sin, offsets, lengths):
+        packed = q.flatten(0, 1)
+        return (
+            flash_attn.flash_attn_func(apply_rotary_emb(q, cos, sin), q, q, causal=True),
+            flash_attn.flash_attn_varlen_func(packed, packed, packed, offsets, offsets, 7, 7),
+            flash_attn.flash_attn_with_kvcache(q, caches[0], caches[1], q, q, cos, sin, lengths),
+            attnkit.compat.scaled_dot_product_attention(q[0], q[0], q[0]),
+        )
+
+    inputs = randn(2, 5, 2, 64), randn(2, 2, 16, 2, 64), *randn(2, 16, 8)
+    inputs += ints([0, 3, 10]), ints([2, 9])
+    found = torch.compile(program, fullgraph=True, backend="eager")(*inputs)
+    torch.testing.assert_close(found, program(*inputs))
+
+
 def test_padding_helpers(randn, ints):
     x = randn(2, 4, 3).requires_grad_()
     mask = ints([[0, 1, 1, 0], [1, 1, 1, 1]])

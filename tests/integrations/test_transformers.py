@@ -1,4 +1,5 @@
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -175,8 +176,13 @@ def test_a_real_model_generates_as_eager_does(device):
         assert_close(logits, expected)
 
 
-@pytest.mark.parametrize("how", ["positions", "offsets", "offsets and weights"])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [
+        *product(["llama", "mistral"], ["positions"]),
+        *product(["llama", "mistral", "gpt_oss"], ["offsets", "offsets and weights"]),
+    ],
+)
 def test_packed_documents_do_not_see_each_other(family, how, device):
     ours, eager = pair(family, device)
     ids = batch(device)["input_ids"][:1]

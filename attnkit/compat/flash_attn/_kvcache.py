@@ -7,12 +7,11 @@ from torch import Tensor
 
 import attnkit
 from attnkit.compat._flash import flash_lse
-from attnkit.compat.flash_attn._options import WindowSize, score_options, split_count
+from attnkit.compat.flash_attn._options import WindowSize, is_checked, score_options, split_count
 from attnkit.compat.flash_attn.layers.rotary import rotate, table_rows
 from attnkit.errors import InputError
 from attnkit.ops import checks
 from attnkit.ops.dense import attention
-from attnkit.ops.passes import reads_values
 
 
 @torch.no_grad()
@@ -116,7 +115,7 @@ def _lengths(given: int | Tensor, most: int, q: Tensor) -> Tensor:
             raise checks.bad("cache_seqlens", given, needed)
         return torch.full((len(q),), given, dtype=torch.int32, device=q.device)
     lengths = _per_sequence("cache_seqlens", given, q)
-    if reads_values(lengths) and ((lengths < 0) | (lengths > most)).any():
+    if is_checked(lengths) and ((lengths < 0) | (lengths > most)).any():
         raise checks.bad("cache_seqlens", lengths.tolist(), needed)
     return lengths
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnkit.ops import checks
+from attnkit.ops.passes import reads_values
 
 WindowSize = tuple[int, int]
 
@@ -30,6 +32,11 @@ def score_options(
         "softcap": softcap if softcap and checks.check_number("softcap", softcap) > 0 else None,
         "alibi_slopes": alibi_slopes,
     }
+
+
+def is_checked(indices: Tensor) -> bool:
+    """Whether to read the values of an index tensor in order to check them."""
+    return not torch.compiler.is_compiling() and reads_values(indices)
 
 
 def split_count(num_splits: int) -> dict[str, int] | None:

@@ -1,4 +1,8 @@
-"""The third result of `return_attn_probs`: the weights, negative where dropout dropped them."""
+"""The third result of `return_attn_probs`: the weights, negative where dropout dropped them.
+
+Most callers only want the LSE, often at lengths where the weights would not fit in memory. So the
+weights are computed at their first use, from copies of the inputs.
+"""
 
 from itertools import pairwise
 from typing import Any
@@ -6,43 +10,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import attnkit
+from attnkit.compat.flash_attn._deferred import deferred
+from attnkit.errors import InputError
+from attnkit.ops.request import autocast
+from attnkit.ops.weights import attention_weights
+
+Options = dict[str, Any]
 
 
-@torch.no_grad()
-def dense_weights(q: Tensor, k: Tensor, scores: dict[str, Any], dropout: dict[str, Any]) -> Tensor:
+def dense_weights(q: Tensor, k: Tensor, scores: Options, dropout: Options) -> Tensor:
     """`(B, H, Lq, Lk)`."""
-    return _signed(attnkit.attention_weights(q, k, layout="blhd", **scores), dropout)
+    q, k, scores = _copies(q, k, scores)
+    shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    return deferred(lambda: _signed(attention_weights(q, k, **scores), dropout), shape, q)
 
 
-@torch.no_grad()
 def packed_weights(
     q: Tensor,
     k: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    scores: dict[str, Any],
-    dropout: dict[str, Any],
+    offsets: tuple[Tensor, Tensor],
+    bounds: tuple[int, int],
+    scores: Options,
+    dropout: Options,
 ) -> Tensor:
-    """`(B, H, longest Lq, longest Lk)`, each sequence in its top-left corner."""
-    queries, keys = (
-        [x[None, start:stop] for start, stop in pairwise(offsets.tolist())]
-        for x, offsets in ((q, cu_seqlens_q), (k, cu_seqlens_k))
-    )
-    rows, columns = (max((x.shape[1] for x in parts), default=0) for parts in (queries, keys))
-    weights = q.new_zeros(len(queries), q.shape[1], rows, columns)
+    """`(B, H, max_seqlen_q, max_seqlen_k)`, each sequence in its top-left corner."""
+    q, k, scores = _copies(q, k, scores)
+    cu_q, cu_k = (x.clone() for x in offsets)
+    shape = (len(cu_q) - 1, q.shape[1], *map(int, bounds))
+
+    def compute() -> Tensor:
+        weights, slopes = q.new_zeros(shape), scores["alibi_slopes"]
+        spans = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
+        for index, (rows, keys) in enumerate(spans):
+            query, key = q[None, slice(*rows)], k[None, slice(*keys)]
+            if query.shape[1] > shape[2] or key.shape[1] > shape[3]:
+                raise InputError(f"sequence {index} is longer than max_seqlen allows, {shape[2:]}")
+            own = dict(scores)
+            if slopes is not None:
+                own["alibi_slopes"] = slopes.expand(shape[0], -1)[index]
+            part = attention_weights(query, key, **own)
+            weights[index, :, : query.shape[1], : key.shape[1]] = part[0]
+        return _signed(weights, dropout)
+
+    return deferred(compute, shape, q)
+
+
+def _copies(q: Tensor, k: Tensor, scores: Options) -> tuple[Tensor, Tensor, Options]:
     slopes = scores["alibi_slopes"]
-    for index, (query, key) in enumerate(zip(queries, keys, strict=True)):
-        own = {} if slopes is None else {"alibi_slopes": slopes.expand(len(queries), -1)[index]}
-        part = attnkit.attention_weights(query, key, layout="blhd", **scores | own)
-        weights[index, :, : query.shape[1], : key.shape[1]] = part[0]
-    return _signed(weights, dropout)
+    scores = dict(scores, layout="blhd", alibi_slopes=None if slopes is None else slopes.clone())
+    return autocast(q.detach()).clone(), autocast(k.detach()).clone(), scores
 
 
-def _signed(weights: Tensor, dropout: dict[str, Any]) -> Tensor:
+def _signed(weights: Tensor, dropout: Options) -> Tensor:
     if not dropout:
         return weights
     # Whether a weight is dropped depends on its place alone, so even weights show the pattern.
     batch, heads, rows, columns = weights.shape
     q, k = (torch.zeros(batch, heads, size, 1, device=weights.device) for size in (rows, columns))
-    return torch.where(attnkit.attention_weights(q, k, **dropout) == 0, -weights, weights)
+    return torch.where(attention_weights(q, k, **dropout) == 0, -weights, weights)

@@ -70,20 +70,20 @@ def flash_attn_varlen_func(
         lengths = checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device).diff()
         grad = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
         if not (grad or dropout_p or return_attn_probs):
-            bounds: dict[str, Any] = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+            hints: dict[str, Any] = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
             return attnkit.paged_attention(
-                q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **bounds, **scores
+                q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **hints, **scores
             )
         k, v = _unpaged(k, block_table, lengths), _unpaged(v, block_table, lengths)
     dropout = _dropout(dropout_p, return_attn_probs, q)
     options: dict[str, Any] = (
         scores | dropout | {"deterministic": deterministic or None, "return_lse": return_attn_probs}
     )
-    offsets = cu_seqlens_q, cu_seqlens_k
-    result = varlen_attention(q, k, v, *offsets, max_seqlen_q, max_seqlen_k, **options)
+    offsets, bounds = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    result = varlen_attention(q, k, v, *offsets, *bounds, **options)
     if not return_attn_probs:
         return result
-    return result[0], flash_lse(result[1]), packed_weights(q, k, *offsets, scores, dropout)
+    return result[0], flash_lse(result[1]), packed_weights(q, k, offsets, bounds, scores, dropout)
 
 
 def flash_attn_qkvpacked_func(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from attnkit.compat.flash_attn._options import is_checked
 from attnkit.errors import InputError
 from attnkit.ops import checks
-from attnkit.ops.passes import reads_values
 
 
 def apply_rotary_emb(
@@ -52,8 +52,7 @@ def table_rows(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Ten
             "shape, (positions, rotary dim / 2)"
         )
     inside = positions.clamp(0, len(cos) - 1)
-    checked = not torch.compiler.is_compiling() and reads_values(positions)
-    if checked and not torch.equal(inside, positions):
+    if is_checked(positions) and not torch.equal(inside, positions):
         raise checks.bad("cos", cos, f"of at least {int(positions.max()) + 1} positions, from 0")
     return cos[inside], sin[inside]
 
