@@ -75,9 +75,12 @@ def _configure(candidate: Candidate, backend: Backend, wishes: Sequence[Wish]) -
         variants = _nearest(variants, wish)
     candidate.knobs = dict(variants[0])
     for knob, default in backend.open_knobs(candidate.problem).items():
-        candidate.knobs[knob] = (
-            candidate.wishes[knob].value if knob in candidate.wishes else default
-        )
+        wanted = candidate.wishes.get(knob)
+        candidate.knobs[knob] = wanted.value if wanted else default
+    # One set of knobs serves both passes of a training call, so the other pass's is not a miss.
+    others = "kv_splits" if candidate.problem.op == "backward" else "backward"
+    if others not in candidate.knobs:
+        candidate.wishes.pop(others, None)
 
 
 def _nearest(variants: Sequence[Knobs], wish: Wish) -> Sequence[Knobs]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from attnkit.dispatch.backend import Backend, Kernel, Knobs
 from attnkit.dispatch.device import Device
@@ -28,7 +29,9 @@ def check(backend: Backend, problem: Problem, knobs: Knobs, kernel: Kernel) -> N
 
     def passes() -> bytes:
         try:
-            Trial(_small(backend, problem), _torch_device(problem.device)).verify(kernel)
+            # Selective checkpointing would hand the check's results to the caller's recomputation.
+            with _disable_current_modes():
+                Trial(_small(backend, problem), _torch_device(problem.device)).verify(kernel)
         except Mismatch as error:
             raise Mismatch(f"{backend.name} failed its first-use check: {error}") from None
         return b"passed"

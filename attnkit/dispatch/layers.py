@@ -10,7 +10,7 @@ from attnkit.dispatch import registry
 from attnkit.dispatch.backend import Knobs
 from attnkit.errors import InputError, PolicyError
 from attnkit.policy.conditions import Named
-from attnkit.policy.environment import settings
+from attnkit.policy.environment import Settings, settings
 from attnkit.policy.library import DEFAULT, Library, PolicyName
 from attnkit.policy.rules import Policy, Rule, Source
 from attnkit.policy.values import Invalid
@@ -52,9 +52,9 @@ def stack(backend: str | None, policy: PolicyLike | None, knobs: Knobs | None) -
 
 
 def forget() -> None:
-    """Has the files read again, in the vocabulary of the backends that there are then."""
-    for remembered in (library, _load_once, _standing_rules):
-        remembered.cache_clear()
+    """Has the files read again."""
+    _load_once.cache_clear()
+    _standing_rules.cache_clear()
 
 
 @lru_cache(maxsize=1024)
@@ -86,7 +86,12 @@ def _knob_rule(knobs: object) -> Rule:
 
 @cache
 def _standing_rules() -> tuple[Rule, ...]:
-    chosen, vocabulary = settings(), library().vocabulary
+    return rules_of(settings())
+
+
+def rules_of(chosen: Settings) -> tuple[Rule, ...]:
+    """The layers that every call has: the variables' and `default`."""
+    vocabulary = library().vocabulary
     rules = list(chosen.knob_rules)
     if chosen.backend is not None:
         try:

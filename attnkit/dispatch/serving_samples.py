@@ -22,16 +22,17 @@ def paged_call(draw: Sampler) -> PagedCall:
     lse_shape = (p.heads, tokens) if has("varlen") else (p.batch, p.heads, p.q_len)
     ranges = draw.integers([p.kv_len // 4, p.kv_len - 1]).repeat(p.batch, 1, 1)
     q_scale, k_scale, v_scale = draw.scales()
+    lengths = _kv_lengths(draw)
     return PagedCall(
         q=q,
         k_pages=draw.normal(draw.kv_dtype, *pool, p.head_dim),
         v_pages=draw.normal(draw.kv_dtype, *pool, p.value_dim),
         block_table=table,
-        kv_lengths=draw.integers(draw.lengths(p.kv_len)),
+        kv_lengths=lengths,
         out=q.new_zeros(tokens, p.heads, p.value_dim, dtype=output_dtype(q)),
         lse=draw.optional("lse", 0, 0, *lse_shape),
         cu_seqlens_q=draw.integers(rows) if has("varlen") else None,
-        kv_starts=draw.integers([p.kv_len // 8] * p.batch) if has("kv_starts") else None,
+        kv_starts=(lengths - p.q_len).clamp(min=0) // 8 if has("kv_starts") else None,
         max_seqlen_q=p.q_len,
         max_seqlen_k=p.kv_len,
         scale=draw.scale,
@@ -62,7 +63,7 @@ def mla_decode_call(draw: Sampler) -> MlaDecodeCall:
         latent_pages=latent_pages,
         rope_pages=rope_pages,
         block_table=table,
-        kv_lengths=draw.integers(draw.lengths(p.kv_len)),
+        kv_lengths=_kv_lengths(draw),
         out=q.new_zeros(q_latent.shape, dtype=output_dtype(q)),
         lse=draw.optional("lse", 0, 0, p.batch, p.heads, p.q_len),
         max_seqlen_k=p.kv_len,
@@ -117,6 +118,12 @@ def mla_preprocess_call(draw: Sampler) -> MlaPreprocessCall:
         latent_scale=draw.uniform(0.03, 0.04, 1) if int8 else None,
         q_latent_scale=draw.uniform(25, 30, p.heads) if int8 else None,
     )
+
+
+def _kv_lengths(draw: Sampler) -> Tensor:
+    """Ragged, but long enough to hold the new tokens."""
+    p = draw.problem
+    return draw.integers(draw.lengths(p.kv_len)).clamp(min=min(p.q_len, p.kv_len))
 
 
 def _table(draw: Sampler) -> Tensor:

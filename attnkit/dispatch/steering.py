@@ -1,5 +1,6 @@
 """The public calls that show and steer the dispatcher."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from attnkit.dispatch.capability import Capability
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.layers import PolicyLike
 from attnkit.errors import InputError
-from attnkit.policy.environment import settings
+from attnkit.policy import environment
 from attnkit.policy.rules import Policy
 
 
@@ -32,7 +33,7 @@ class BackendInfo:
 
 def best_device() -> torch.device:
     """This machine's current GPU, or else the CPU. While emulating, always the CPU."""
-    if torch.cuda.is_available() and not settings().emulate:
+    if torch.cuda.is_available() and not environment.settings().emulate:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
@@ -68,7 +69,7 @@ def _info(name: str, backend: Backend | registry.Broken, device: Device) -> Back
 def register_backend(backend: Backend, *, replace: bool = False) -> None:
     """Adds a backend for this process. `replace` lets it take the place of one with its name."""
     registry.add(backend, replace=replace)
-    _forget_decisions()
+    backends_changed()
 
 
 def unregister_backend(name: str) -> None:
@@ -77,7 +78,7 @@ def unregister_backend(name: str) -> None:
         registry.remove(name)
     except KeyError:
         raise InputError(f"name is {name!r}; register_backend has added no such backend") from None
-    _forget_decisions()
+    backends_changed()
 
 
 def load_policy(name_or_path: PolicyLike) -> Policy:
@@ -97,10 +98,23 @@ def use_policy(policy: PolicyLike) -> Iterator[Policy]:
 
 
 def reload_policy() -> None:
-    """Has the environment and the policy files read again, and failed kernels tried again."""
-    settings.cache_clear()
+    """Reads the environment and its policy files again, and has failed kernels tried again.
+
+    If they are wrong it raises `PolicyError`, and the policy that was in force stays.
+    """
+    chosen = environment.read_settings(os.environ)
+    layers.rules_of(chosen)
+    environment.adopt(chosen)
     recording.recorder.cache_clear()
     notices.forget()
+    _forget_decisions()
+    # Hold on to the files as they are now, not as they will be at the next call.
+    layers.stack(None, None, None)
+
+
+def backends_changed() -> None:
+    """Policies are read anew, because the names that they may use have changed."""
+    layers.library.cache_clear()
     _forget_decisions()
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import TypeVar
 
 from attnkit.errors import PolicyError
@@ -50,10 +49,18 @@ class Settings:
     emulate: str | None
 
 
-@cache
+_current: Settings | None = None
+
+
 def settings() -> Settings:
-    """This process's settings. `reload_policy` has them read again."""
-    return read_settings(os.environ)
+    """This process's settings, as they were at first use or at the last `reload_policy`."""
+    return _current or adopt(read_settings(os.environ))
+
+
+def adopt(chosen: Settings) -> Settings:
+    global _current
+    _current = chosen
+    return chosen
 
 
 def read_settings(environment: Mapping[str, str]) -> Settings:

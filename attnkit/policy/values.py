@@ -1,6 +1,7 @@
 """The types of a policy's values. Each reads text, and describes itself in JSON Schema."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -28,7 +29,8 @@ def quote(text: str) -> str:
 def unknown(what: str, text: str, valid: Collection[str]) -> str:
     """The message for a name that is not among `valid`, with the nearest that is."""
     spellings = {name.lower(): name for name in valid}
-    nearest = get_close_matches(text[:_LONGEST_QUOTE].lower(), spellings, n=1, cutoff=0.5)
+    typed = unicodedata.normalize("NFKC", text[:_LONGEST_QUOTE]).lower()
+    nearest = get_close_matches(typed, spellings, n=1, cutoff=0.5)
     if "," in text:
         hint = "Write a list in brackets, as [a, b]."
     else:

@@ -13,6 +13,7 @@ import attnkit
 from attnkit.cli.shapes import make_problem
 from attnkit.dispatch.planner import device_of
 from attnkit.dispatch.problem import OPS
+from attnkit.policy import environment
 from attnkit.policy.writer import rule_as_data
 from tests.dispatch.fixtures import Toy, problem, reference_kernel
 
@@ -138,9 +139,11 @@ def test_bad_input_exits_2_with_a_message(command, line, cause):
 
 
 @pytest.mark.parametrize("verb", ["demo", "backends", "explain", "selftest"])
-def test_a_wrong_variable_is_bad_input(command, variables, verb):
-    variables(ATTNKIT_PREFETCH="maybe")
-    run = command(verb)
+def test_a_wrong_variable_is_bad_input(command, monkeypatch, verb):
+    with monkeypatch.context() as patch:
+        patch.setenv("ATTNKIT_PREFETCH", "maybe")
+        patch.setattr(environment, "_current", None)
+        run = command(verb)
     assert run.status == 2
     assert "ATTNKIT_PREFETCH" in run.err
 

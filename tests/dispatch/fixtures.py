@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 import attnkit
-from attnkit.dispatch import registry
+from attnkit.dispatch import registry, steering
 from attnkit.dispatch.device import describe_device
 from attnkit.dispatch.problem import FEATURES, OPS
 
@@ -87,13 +87,16 @@ def install(monkeypatch):
     """Makes these the only backends, beside the built-in ones named in `keep`."""
     built_in = registry.backends()
 
-    def only(*toys, keep=()):
+    def only(*toys, keep=(), **broken):
         found = {toy.name: toy for toy in toys} | {name: built_in[name] for name in keep}
-        monkeypatch.setattr(registry, "_discovered", lambda: found)
-        attnkit.reload_policy()
+        found |= {name: registry.Broken(reason) for name, reason in broken.items()}
+        patch.setattr(registry, "_discovered", lambda: found)
+        steering.backends_changed()
         return toys
 
-    return only
+    with monkeypatch.context() as patch:
+        yield only
+    steering.backends_changed()
 
 
 @pytest.fixture

@@ -170,6 +170,17 @@ def test_a_knob_that_is_not_honoured_is_said_and_warned_of_once(install, write, 
     assert "cannot honour block_m=64 from knobs=" in warning
 
 
+def test_each_pass_of_a_training_call_takes_its_own_knobs(install, warned):
+    forward = Toy("forward", ops=["forward"], open_knobs=lambda problem: {"kv_splits": 0})
+    install(forward, Toy("backward", [{"backward": "split"}], ops=["backward"]))
+    knobs = {"backward": "split", "kv_splits": 2}
+    assert plan_for(problem(), knobs=knobs).knobs == {"kv_splits": 2}
+    assert plan_for(problem(op="backward"), knobs=knobs).knobs == {"backward": "split"}
+    assert warned() == []
+    plan_for(problem(op="backward"), knobs={"backward": "fused"})
+    assert "backward uses split" in warned()[0]
+
+
 def test_avoid_adds_up_and_yields_to_a_stronger_wish(toys, write):
     avoiding = write("- avoid: plain\n- {avoid: tiled}\n- prefer: plain")
     decision = decide(problem(), policy=avoiding)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnkit
 from attnkit import CompileError, KernelError
-from attnkit.dispatch import first_use, registry
+from attnkit.dispatch import first_use
 from attnkit.dispatch.decision import decide
 from attnkit.dispatch.device import describe_device
 from attnkit.dispatch.planner import device_of, plan_for
@@ -73,10 +74,8 @@ def test_running_out_of_memory_or_a_failed_launch_is_an_error(install, warned, w
     assert warned() == []
 
 
-def test_a_backend_that_failed_to_import_is_passed_over_with_one_warning(monkeypatch, warned):
-    found = {"triton": registry.Broken("failed to load: no libfoo"), "next": Toy("next")}
-    monkeypatch.setattr(registry, "_discovered", lambda: found)
-    attnkit.reload_policy()
+def test_a_backend_that_failed_to_import_is_passed_over_with_one_warning(install, warned):
+    install(Toy("next"), triton="failed to load: no libfoo")
     assert plan_for(problem(device=describe_device("cpu"))).backend == "next"
     assert warned() == []
     for heads in (8, 16):
@@ -170,6 +169,16 @@ def test_a_wrong_kernel_never_reaches_the_user(untested, warned, fault):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"first-use check|invalid instruction"):
             attnkit.attention(*inputs(), causal=True, backend="new")
+
+
+def test_the_check_is_hidden_from_the_callers_dispatch_mode(untested):
+    toy, counts = untested(), []
+    for _ in range(2):
+        with FlopCounterMode(display=False) as mode:
+            attnkit.attention(*inputs())
+        counts.append(mode.get_total_flops())
+    assert toy.launches == 3
+    assert counts[0] == counts[1] > 0
 
 
 def test_the_check_waits_for_the_end_of_a_graph_capture(untested, monkeypatch):

@@ -71,8 +71,9 @@ def test_a_broken_entry_point_is_listed_and_never_fatal(monkeypatch, warned):
     ]
     monkeypatch.setattr(metadata, "entry_points", lambda group: entries)
     found = registry._discovered.__wrapped__()
-    monkeypatch.setattr(registry, "_discovered", lambda: found)
-    listed = {backend.name: backend for backend in attnkit.list_backends("cpu")}
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "_discovered", lambda: found)
+        listed = {backend.name: backend for backend in attnkit.list_backends("cpu")}
     assert "no_such_module" in listed["missing"].reason
     assert "attnkit.Backend" in listed["number"].reason
     assert "upgrade attnkit" in listed["future"].reason

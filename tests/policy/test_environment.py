@@ -9,6 +9,7 @@ import attnkit
 from attnkit import NoBackendError, PolicyError
 from attnkit.dispatch.decision import decide
 from attnkit.dispatch.planner import device_of, plan_for
+from attnkit.policy import environment
 from attnkit.policy.environment import settings
 from tests.dispatch.fixtures import Toy, problem
 
@@ -62,11 +63,22 @@ def test_the_paged_switch_is_an_exception_to_the_general_one(toys, variables):
         ({"ATTNKIT_PREFETCH": 1, "FLASH_ATTENTION_FWD_PREFETCH": 0}, "contradict"),
     ],
 )
-def test_a_wrong_variable_fails_every_call(toys, variables, values, cause):
-    variables(**values)
-    for _ in range(2):
-        with pytest.raises(PolicyError, match=cause):
-            plan_for(problem())
+def test_a_wrong_variable_fails_every_call(toys, monkeypatch, values, cause):
+    with monkeypatch.context() as patch:
+        for name, value in values.items():
+            patch.setenv(name, str(value))
+        patch.setattr(environment, "_current", None)
+        for _ in range(2):
+            with pytest.raises(PolicyError, match=cause):
+                plan_for(problem())
+
+
+def test_a_reload_that_fails_leaves_the_old_policy(toys, variables, write):
+    variables(ATTNKIT_POLICY=write("- set: {block_m: 128}", "mine.yaml"))
+    write("- set: {block_m: many}", "mine.yaml")
+    with pytest.raises(PolicyError, match=r"mine\.yaml:3"):
+        attnkit.reload_policy()
+    assert plan_for(problem()).knobs["block_m"] == 128
 
 
 def test_switches_that_agree_are_no_contradiction(toys, variables):

@@ -19,6 +19,7 @@ from attnkit.policy.rules import Rule, Source
 MARGIN = 1.03
 """A rival must be this much faster than the default's choice, so that noise never wins."""
 
+_SOURCE = Source(name="tune")
 _FINALISTS = 3
 # A backend this far behind after its first kernel will not catch up by its knobs.
 _HOPELESS = 5
@@ -73,8 +74,9 @@ def tune(
     permitted = [first.backend] + ([] if base.forced else base.alternatives)
     # The base's requirements hold for every contestant.
     problem = base.problem
-    usual = decide_by(default_rules, problem)
-    default = _chosen(usual) if usual.backend in permitted else first
+    barred = Rule(source=_SOURCE, avoid=tuple(set(registry.backends()) - set(permitted)))
+    usual = decide_by([barred, *default_rules], problem)
+    default = _chosen(usual) if usual.backend else first
     contest = _Contest(problem, device, report)
     contest.enter(default)
     contest.enter(first)
@@ -82,7 +84,7 @@ def tune(
         backend = registry.backends()[name]
         assert isinstance(backend, Backend)
         if not (backend.last_resort and device.type == "cuda" and contest.seconds):
-            forced = Rule(source=Source(name="tune"), force=name)
+            forced = Rule(source=_SOURCE, force=name)
             start = _chosen(decide_by([forced, *default_rules], problem))
             contest.explore(start, list(_choices(backend, problem)), budget)
     best, seconds = contest.final(default, first)
