@@ -1,5 +1,7 @@
 """Launches the backward: row terms, one to three passes, and the fused form's rounding of dQ."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -38,7 +40,7 @@ class Backward:
         head_dim, value_dim = padded_dims(problem)
         self._fused = shapes[0].fused
         self._sum_bytes = -(-head_dim // 64) * 64 * 4 * self._fused
-        self._granule = max(shape.tiling.streamed for shape in shapes if shape.tiling.owns_keys)
+        self._granule = math.lcm(*(s.tiling.streamed for s in shapes if s.tiling.owns_keys))
         self._base2 = not features.isdisjoint(("alibi", "float_mask", "nonpositive_scale"))
         self._passes = [
             Pass(
@@ -52,6 +54,7 @@ class Backward:
                     "mask_gradient": "mask_grad" in features and shape is shapes[0],
                     "fused": shape.fused,
                     "staged_sums": shape.staged_sums,
+                    "producer_registers": shape.producer_registers,
                     "turns": 1,
                 },
             )

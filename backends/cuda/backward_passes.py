@@ -4,6 +4,7 @@ A thread's registers hold the sums of its pass beside a tile of S and of dP. Whe
 fit together, dV gets a pass of its own. dQ is fused into the dK pass, or has its own as well.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -11,6 +12,7 @@ from attnkit.backends.cuda.passes import GROUP_ROWS, SCHEDULES, Tiling, padded_d
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
 
+_WIDTHS = (128, 96, 64, 48, 32)
 _TILE_REGISTERS = 208
 _BARRIER_BYTES = 1024
 _STAGING_BYTES_PER_ROW = 256
@@ -25,6 +27,7 @@ class PassShape:
     value_gradient: bool
     fused: bool
     staged_sums: bool
+    producer_registers: int
 
 
 def _shape(
@@ -35,7 +38,10 @@ def _shape(
     owns_keys, score, value = gradients != "q", gradients != "v", "v" in gradients
     fused = owns_keys and "q" in gradients
     sums = (head_dim * score + value_dim * value) // 2
-    if sums + streamed // 2 * (1 + score) + streamed // 4 * (not score) > _TILE_REGISTERS:
+    registers = sums + (streamed if score else streamed * 3 // 4)
+    if not problem.features.isdisjoint(("softcap", "dropout", "float_mask")):
+        registers += streamed // 4
+    if registers > _TILE_REGISTERS:
         return None
 
     fixed = tile_bytes(own, head_dim, value_dim * score) + 2 * tile_bytes(own, streamed) * fused
@@ -58,6 +64,7 @@ def _shape(
                 value_gradient=value,
                 fused=fused,
                 staged_sums=staged,
+                producer_registers=40 if registers <= _TILE_REGISTERS - 20 else 24,
             )
     return None
 
@@ -76,10 +83,11 @@ def pass_shapes(problem: Problem, knobs: Knobs) -> list[PassShape] | None:
     main = "qk" if fused else "k"
     shapes = [widest(main + "v", rows)]
     if shapes == [None] and sum(padded_dims(problem)) > 256:
-        # Its tiles must divide the granule of the row scratch, or be divided by the dK pass's.
-        shapes = [widest(main, rows), widest("v", *(n for n in (2 * rows, rows) if n <= 128))]
+        # Both passes' tiles must divide the granule, which one block of backward_rows.cu takes.
+        widths = (width for width in _WIDTHS if math.lcm(width, rows) <= (128 if fused else 192))
+        shapes = [widest(main, rows), widest("v", *widths)]
     if not fused:
-        shapes.append(widest("q", 128, 96, 64, 48, 32))
+        shapes.append(widest("q", *_WIDTHS))
     found = [shape for shape in shapes if shape]
     return found if len(found) == len(shapes) else None
 

@@ -21,7 +21,7 @@ from attnkit.dispatch.problem import Problem
 
 # What a thread has for tiles by `block_m`, once addresses and the softmax have had their share.
 _TILE_REGISTERS = {128: 204, 192: 132, 64: 204}
-_FEATURE_REGISTERS = {"dropout": 12, "float_mask": 12}
+_FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12}
 _BARRIER_BYTES = 1024
 
 
@@ -69,7 +69,9 @@ class Forward:
             paired=knobs["schedule"] == "paired",
             base2=_needs_base2(problem.features),
             constants={
-                "query_in_registers": _spare_registers(problem, block_m, block_n) >= query_registers
+                "producer_registers": 32 if block_m == 192 else 24,
+                "query_in_registers": _spare_registers(problem, block_m, block_n)
+                >= query_registers,
             },
         )
 

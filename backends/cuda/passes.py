@@ -74,7 +74,6 @@ class Pass:
                 "packed": self.packed,
                 "base2": base2,
                 "hold": True,
-                "producer_registers": 32 if tiling.own == 192 else 24,
                 **{f: f in features for f in ("softcap", "alibi", "mask", "float_mask", "dropout")},
                 **constants,
                 **OVERRIDES,
@@ -97,7 +96,7 @@ class Pass:
         return self.scan(gpu, mask)
 
     def schedule(self, gpu: Gpu, call: ForwardCall, heads: int) -> tuple[int, bytes, Tensor | None]:
-        """The grid, the packed `Schedule` for `heads` a batch, and memory to hold until the launch."""
+        """The grid, the `Schedule` for `heads` a batch, and memory to hold until the launch."""
         batch, q_heads, q_len, _ = call.q.shape
         _, kv_heads, kv_len, _ = call.k.shape
         owns_keys = self.tiling.owns_keys

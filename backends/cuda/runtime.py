@@ -53,7 +53,7 @@ _functions: dict[tuple[int, bytes, str], int] = {}
 
 
 class Function:
-    """One kernel of a program. It is compiled at once, and loaded on each card at its first launch there."""
+    """One kernel of a program: compiled at once, and loaded on a card at its first launch there."""
 
     def __init__(self, program: Program, name: str, shared_bytes: int = 0) -> None:
         self._name = name

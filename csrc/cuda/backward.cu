@@ -99,7 +99,7 @@ private:
     constexpr int kRowBytes = kKeys ? 0 : sizeof(shared_.rows[0]);
     Barrier &full = shared_.pipeline.acquire(at_);
     if (elect_one()) {
-      const int stage = at_.stage, first = step.first;
+      const int stage = at_.stage(), first = step.first;
       shared_.steps[stage] = step;
       full.arrive_expecting(sizeof(shared_.head[0]) + sizeof(shared_.value[0]) + kRowBytes);
       load<kKeys>(shared_.head[stage], in_.streamed_head, full, work, step.head, kv_head, first);
@@ -162,8 +162,8 @@ private:
   // With kPreviousQuery, also finishes the fused dQ of the step before.
   template <bool kPreviousQuery> DEVICE void step(const Work &work) {
     constexpr bool kScore = Config::kScoreGradient, kValue = Config::kValueGradient;
-    const auto &head = shared_.head[at_.stage];
-    const auto &value = shared_.value[at_.stage];
+    const auto &head = shared_.head[at_.stage()];
+    const auto &value = shared_.value[at_.stage()];
     ScoreTile scores, d_scores;
     ScoreFragments weights, d_score_fragments;
 
@@ -178,8 +178,9 @@ private:
     if (Config::kTurns == 1 || Config::kTurns == 3)
       turns_.pass();
 
-    TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[at_.stage], group_);
-    rows_.streamed = shared_.rows[at_.stage];
+    TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[at_.stage()],
+                    group_);
+    rows_.streamed = shared_.rows[at_.stage()];
     finish_matmuls<kScore>(scores);
     tile.squash(scores);
     // The weights are worked out while dP is still running, unless dP needs the softcap's tanh.
@@ -222,7 +223,7 @@ private:
     if constexpr (kPreviousQuery)
       fused_.finish<kScore + kValue>(partial, in_.scratch.d_query, previous_row_);
     if constexpr (Config::kFused) {
-      const Step &step = shared_.steps[at_.stage];
+      const Step &step = shared_.steps[at_.stage()];
       previous_row_ = work.scratch_row(in_.shape, in_.scratch, step.head) + step.first;
     }
     wait_for_matmuls<0>();

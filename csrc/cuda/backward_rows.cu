@@ -23,7 +23,7 @@ DEVICE float dot(uint4 a, uint4 b) {
 }
 
 // A quad of lanes for each row of the granule.
-extern "C" __global__ __launch_bounds__(512) void attnkit_backward_prepare(
+extern "C" __global__ __launch_bounds__(768) void attnkit_backward_prepare(
     Shape shape, RowScratch scratch, Rows out, Rows d_out, const float *lse, const float *d_lse) {
   Work work;
   if (!locate_granule(shape, scratch, work))

@@ -69,9 +69,9 @@ private:
   DEVICE void load_k(const Work &work, int kv_head, const Step &step) {
     Barrier &full = shared_.k_pipeline.acquire(k_at_);
     if (elect_one()) {
-      shared_.steps[k_at_.stage] = step;
+      shared_.steps[k_at_.stage()] = step;
       full.arrive_expecting(sizeof(shared_.k[0]));
-      load_key_rows(shared_.k[k_at_.stage], in_.k, full, work, kv_head, step.first);
+      load_key_rows(shared_.k[k_at_.stage()], in_.k, full, work, kv_head, step.first);
     }
     k_at_.advance();
   }
@@ -79,7 +79,7 @@ private:
     Barrier &full = shared_.v_pipeline.acquire(v_at_);
     if (elect_one()) {
       full.arrive_expecting(sizeof(shared_.v[0]));
-      load_key_rows(shared_.v[v_at_.stage], in_.v, full, work, kv_head, first);
+      load_key_rows(shared_.v[v_at_.stage()], in_.v, full, work, kv_head, first);
     }
     v_at_.advance();
   }
@@ -153,7 +153,7 @@ private:
   DEVICE void start_scores(ScoreTile &scores) {
     shared_.k_pipeline.wait(k_at_);
     turns_.take();
-    const auto keys = sum_columns(shared_.k[k_at_.stage]);
+    const auto keys = sum_columns(shared_.k[k_at_.stage()]);
     if constexpr (Config::kQueryInRegisters)
       start_matmul<Element, false>(scores, q_, keys);
     else
@@ -162,7 +162,7 @@ private:
 
   template <int kPending>
   DEVICE void weigh(const Work &work, bool last, TileSoftmax &softmax, ScoreTile &scores) {
-    TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[k_at_.stage],
+    TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[k_at_.stage()],
                     group_);
     finish_matmuls<kPending>(scores);
     shared_.k_pipeline.release(k_at_);
@@ -178,7 +178,7 @@ private:
 
   DEVICE void start_values(Output &out, Weights &weights) {
     shared_.v_pipeline.wait(v_at_);
-    start_matmul<Element, true>(out, weights, sum_rows(shared_.v[v_at_.stage]));
+    start_matmul<Element, true>(out, weights, sum_rows(shared_.v[v_at_.stage()]));
   }
   DEVICE void finish_values(Output &out) {
     finish_matmuls<0>(out);

@@ -14,13 +14,14 @@ template <class T> struct Buffers<T, 0> {
 };
 
 // One side's place in a ring of stages.
-template <int kStages> struct Cursor {
-  u32 stage = 0, parity = 0;
+template <int kStages> class Cursor {
+public:
+  DEVICE u32 stage() const { return position_ / 2; }
+  DEVICE u32 parity() const { return position_ % 2; }
+  DEVICE void advance() { position_ = stage() == kStages - 1 ? parity() ^ 1 : position_ + 2; }
 
-  DEVICE void advance() {
-    if (++stage == kStages)
-      stage = 0, parity ^= 1;
-  }
+private:
+  u32 position_ = 0; // one register for both
 };
 
 // A ring of stages. Whole warps call these, and each reading warp releases a stage once.
@@ -33,16 +34,16 @@ template <int kStages> struct Pipeline {
   }
   // Waits until the stage may be written. Returns the barrier that announces it.
   DEVICE Barrier &acquire(Cursor<kStages> at) {
-    empty[at.stage].wait(at.parity ^ 1);
-    return full[at.stage];
+    empty[at.stage()].wait(at.parity() ^ 1);
+    return full[at.stage()];
   }
-  DEVICE void wait(Cursor<kStages> at) { full[at.stage].wait(at.parity); }
+  DEVICE void wait(Cursor<kStages> at) { full[at.stage()].wait(at.parity()); }
   // Returns at once for a stage that is held. Being a loop, it stops the assembler from moving a
   // later wait for matmuls ahead of the arithmetic that is meant to overlap them.
   DEVICE void hold_order(Cursor<kStages> at) { wait(at); }
   DEVICE void release(Cursor<kStages> at) {
     if (elect_one())
-      empty[at.stage].arrive();
+      empty[at.stage()].arrive();
   }
 };
 

@@ -102,7 +102,7 @@ struct WorkQueue {
 
   DEVICE const Work &push(Cursor<2> &at, const Work &work) {
     Barrier &full = pipeline.acquire(at);
-    Work &slot = works[at.stage];
+    Work &slot = works[at.stage()];
     if (elect_one()) {
       slot = work;
       full.arrive();
@@ -117,10 +117,10 @@ struct WorkQueue {
   template <class Visit> DEVICE void drain(Visit visit) {
     for (Cursor<2> at;; at.advance()) {
       pipeline.wait(at);
-      const int steps = uniform(works[at.stage].steps);
+      const int steps = uniform(works[at.stage()].steps);
       if (steps < 0)
         return;
-      visit(works[at.stage], steps);
+      visit(works[at.stage()], steps);
       pipeline.release(at);
     }
   }

@@ -31,7 +31,7 @@ public:
 
   DEVICE void publish(const Fragments<Element, kQueries> &d_scores) {
     Barrier &full = pipeline_.acquire(write_at_);
-    d_scores.store(room_.d_scores[write_at_.stage], group_ * kGroupRows);
+    d_scores.store(room_.d_scores[write_at_.stage()], group_ * kGroupRows);
     fence_async_proxy();
     __syncwarp();
     if (elect_one())
@@ -43,9 +43,9 @@ public:
 
   DEVICE void start(SumBlock &partial, int round = 0) {
     const u32 block = lesser(round * kGroups + group_, kBlocks - 1);
-    start_matmul<Element, false>(partial,
-                                 sum_rows(room_.d_scores[read_at_.stage], block / KeyTile::kChunks),
-                                 sum_rows(keys_, block % KeyTile::kChunks));
+    start_matmul<Element, false>(
+        partial, sum_rows(room_.d_scores[read_at_.stage()], block / KeyTile::kChunks),
+        sum_rows(keys_, block % KeyTile::kChunks));
   }
 
   // kPending matmuls were started after `start`. `row` is the step's first in the RowScratch.

@@ -1,0 +1,73 @@
+"""The dense Hopper kernels compile without spills or serialised matmuls. No GPU is needed."""
+
+from dataclasses import replace
+
+import pytest
+
+from attnkit.backends.cuda import backend
+from attnkit.backends.cuda.compiler import compile_program
+from attnkit.backends.cuda.structs import Struct
+from attnkit.errors import CompileError
+from tests.cuda_backend.compiling import assert_compiles_cleanly, faults, hopper_problem, programs
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+OPS = ("forward", "backward")
+DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+FEATURES = (
+    "causal window softcap",
+    "causal alibi",
+    "mask",
+    "mask float_mask alibi",
+    "varlen causal",
+    "dropout",
+    "deterministic",
+)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dims", DIMS, ids=str)
+def test_each_head_dim_compiles_cleanly(op, dims):
+    assert_compiles_cleanly(hopper_problem(op, *dims))
+    assert_compiles_cleanly(hopper_problem(op, *dims, "causal", "float16"))
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("features", FEATURES)
+def test_each_option_compiles_cleanly(op, features, request):
+    sampled = {(128, 128), DIMS[FEATURES.index(features) % len(DIMS)]}
+    for dims in DIMS if request.config.getoption("--exhaustive") else sampled:
+        assert_compiles_cleanly(hopper_problem(op, *dims, features))
+
+
+def test_each_switch_selects_another_kernel():
+    problem = hopper_problem("forward")
+    sources = {
+        programs(problem, policy=rows, knobs={"prefetch": prefetch})[0].source()
+        for rows in ("blockm64", "blockm128")
+        for prefetch in (True, False)
+    }
+    assert len(sources) == 4
+    assert_compiles_cleanly(problem, policy="no-prefetch", knobs={"block_m": 64})
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_claimed_size_has_a_variant(op):
+    heaviest = "mask float_mask dropout softcap alibi"
+    for head_dim in range(8, 257, 24):
+        for value_dim in (8, head_dim, 256):
+            for features in ("", heaviest, heaviest + " deterministic"):
+                assert backend.variants(hopper_problem(op, head_dim, value_dim, features))
+
+
+def test_a_spill_would_be_noticed():
+    (program,) = programs(hopper_problem("forward", 256))
+    crowded = replace(program, constants={**program.constants, "query_in_registers": True})
+    assert faults(crowded)
+
+
+def test_a_wrong_idea_of_a_struct_does_not_compile():
+    program = programs(hopper_problem("forward", features="mask"))[-1]
+    swapped = Struct("ScanShape", "rows:i heads:i keys:i")
+    with pytest.raises(CompileError, match="static assertion"):
+        compile_program(replace(program, structs=[swapped]))
