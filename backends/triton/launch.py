@@ -31,7 +31,7 @@ from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnkit.backends.triton.language import INTERPRETED, jit
-from attnkit.errors import KernelError
+from attnkit.errors import CompileError
 
 
 class Strided(NamedTuple):
@@ -50,7 +50,9 @@ def strided(tensor: Tensor, alignment: int = 0) -> Strided:
     """`tensor` as an argument. An axis of size 1, or missing at the end, gets stride 0."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     batch, head, row, channel, *_ = *[step if size > 1 else 0 for size, step in axes], 0, 0, 0
-    return Strided(tensor, batch, head, row, 1 if alignment else channel, alignment)
+    if alignment and tensor.stride(-1) == 1:
+        return Strided(tensor, batch, head, row, 1, alignment)
+    return Strided(tensor, batch, head, row, channel, 0)
 
 
 @jit
@@ -109,13 +111,13 @@ def _compile(kernel: Any, args: Sequence[Any], warps: int, stages: int, device: 
         properties = triton.runtime.driver.active.utils.get_device_properties(device)
         # How much shared memory a tile takes varies with Triton's version and a mask's dtype.
         for depth in range(stages, 0, -1):
-            options = {"num_warps": warps, "num_stages": depth}
+            options = {"num_warps": warps, "num_stages": depth, "sanitize_overflow": False}
             compiled = triton.compile(source_of(kernel, args), options=options)
             if compiled.metadata.shared <= properties["max_shared_mem"]:
                 break
         compiled[1, 1, 1]  # Loads the module, which is where a kernel that is too large fails.
     except Exception as error:
-        raise KernelError(f"Triton could not build {kernel.__name__}: {error}") from error
+        raise CompileError(f"Triton could not build {kernel.__name__}: {error}") from error
     return compiled
 
 

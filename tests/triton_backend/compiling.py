@@ -64,7 +64,7 @@ def recorded_launches():
     launches = []
 
     def record(kernel, grid, args, warps, stages):
-        options = {"num_warps": warps, "num_stages": stages}
+        options = {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False}
         launches.append(Launch(kernel.__name__, grid, launch.source_of(kernel, args), options))
 
     with mock.patch.object(launch, "_execute", record):

@@ -2,10 +2,8 @@
 
 from attnkit.backends.common.op_table import Op
 from attnkit.backends.triton import chips
-from attnkit.backends.triton.dense import tiling
-from attnkit.dispatch.backend import Knobs
+from attnkit.backends.triton.dense import variants
 from attnkit.dispatch.capability import Capability, Exclusion
-from attnkit.dispatch.problem import Problem
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _FEATURES = (
@@ -27,11 +25,6 @@ _EXCLUSIONS = (
     ),
 )
 
-
-def _kv_splits(problem: Problem) -> Knobs:
-    return {} if "batch_invariant" in problem.features else {"kv_splits": 0}
-
-
 OPS = {
     "forward": Op(
         capability=Capability(
@@ -42,7 +35,18 @@ OPS = {
             exclusions=_EXCLUSIONS,
         ),
         builder="attnkit.backends.triton.dense.forward:build",
-        variants=tiling.forward_variants,
-        open_knobs=_kv_splits,
+        variants=variants.forward_variants,
+        open_knobs=variants.forward_open_knobs,
+    ),
+    "backward": Op(
+        capability=Capability(
+            dtypes=_DTYPES,
+            features=_FEATURES,
+            archs=chips.ARCHS,
+            sizes=_SIZES,
+            exclusions=_EXCLUSIONS,
+        ),
+        builder="attnkit.backends.triton.dense.backward:Backward",
+        variants=variants.backward_variants,
     ),
 }

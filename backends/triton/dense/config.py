@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+PIECE_BYTES = 128
+"""How much of each line a product reads at a time, where heads are too wide to hold."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -13,6 +16,8 @@ class Config:
     held: int
     step: int
     holds_keys: bool = False
+    fused: bool = False
+    """Whether a program that holds keys adds to the gradient of the queries too."""
     pack: int = 1
     """How many query heads of one KV head share a tile of rows."""
     head_dim: int
@@ -20,6 +25,8 @@ class Config:
     slice_width: int = 0
     """For heads too wide to hold, the channels of the result that one program computes, else 0."""
     paired: bool = False
+    shared: bool = False
+    """Whether several programs may share out the walk of one tile."""
     warps: int = 4
     stages: int = 1
     descriptors: bool = False

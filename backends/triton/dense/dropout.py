@@ -39,8 +39,8 @@ def head_hashes(
     """What the hashes of one head's rows and keys start from."""
     seed = tl.load(dropout.seed)
     low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
-    rows = _mix(_mix(_mix(low + _ROW_STEP) ^ high) + sequence.to(tl.uint32))
-    rows = _mix(rows + head.to(tl.uint32))
+    rows = _mix(_mix(_mix(low + _ROW_STEP) ^ high) + tl.cast(sequence, tl.uint32))
+    rows = _mix(rows + tl.cast(head, tl.uint32))
     return rows, _mix(rows ^ high ^ _KEY_STEP)
 
 

@@ -19,9 +19,15 @@ from attnkit.backends.triton.dense.jobs import (
     schedule_of,
 )
 from attnkit.backends.triton.dense.mask_scan import scan_mask
+from attnkit.backends.triton.dense.results import (
+    Result,
+    place_of_share,
+    result_of,
+    share_of,
+    store_result,
+)
 from attnkit.backends.triton.dense.scores import Options, options_of, pairs_of, scores_of, terms_of
 from attnkit.backends.triton.dense.tiles import (
-    Place,
     Stream,
     accumulate,
     descriptors_of,
@@ -30,7 +36,6 @@ from attnkit.backends.triton.dense.tiles import (
     lines_of,
     products,
     scaled,
-    store,
     zeros,
 )
 from attnkit.backends.triton.dense.tiling import forward_config, slice_count, unpacked_for
@@ -49,10 +54,9 @@ class _Tensors(NamedTuple):
     k: Strided
     v: Strided
     sinks: tl.tensor
-    out: Strided
+    out: Result
     lse: Strided
-    parts: Strided | None
-    """Takes the place of `out` if the keys are split. Splits extend the batch, here and in `lse`."""
+    """If the keys are split, the splits extend its batch axis."""
     end: tl.constexpr = 0
 
 
@@ -86,16 +90,10 @@ def _write(
     factor, lse = finish_softmax(state, sink)
     total = scaled(total, (factor * value_scale)[:, None])
 
-    entries = batch.sequences if batch.cu_seqlens_q is None else 1
-    place = Place(tl.program_id(2) * entries + job.rows.batch, job.rows.token, job.rows.length)
+    place = place_of_share(job.rows, batch)
+    store_result(tensors.out, place, rows, total, config.value_dim, config)
     lses = lines_of(tensors.lse, place, rows.head, rows.index, rows.valid)
     tl.store(lses.starts, lse, rows.valid & (tl.program_id(1) == 0))
-    if tensors.parts is not None and tl.num_programs(2) > 1:
-        parts = lines_of(tensors.parts, place, rows.head, rows.index, rows.valid)
-        store(parts, total, config.value_dim, config)
-    else:
-        outs = lines_of(tensors.out, place, rows.head, rows.index, rows.valid)
-        store(outs, total, config.value_dim, config)
 
 
 @kernel
@@ -118,10 +116,8 @@ def _forward(
         terms = terms_of(options, job, rows.head, batch.sequences, config)
         walk = walk_of(job, rows, job.head, options.reach, options.mask, config)
         first, last = walk.first, walk.last
-        if tensors.parts is not None:
-            share = (last - first + tl.num_programs(2) - 1) // tl.num_programs(2)
-            first += tl.program_id(2) * share
-            last = tl.minimum(first + share, last)
+        if config.shared:
+            first, last = share_of(first, last)
 
         q_lines = lines_of(tensors.q, job.rows, rows.head, rows.index, rows.valid)
         q = hold(q_lines, config.head_dim, config)
@@ -182,18 +178,10 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
         splits = _split_count(wanted_splits, programs * slices, tiles, units)
 
         out, lse = call.new_output(), call.new_lse()
-        # Without a split the kernel still takes a float32 pointer, so that lengths never compile.
-        parts, lses = lse[..., None], lse
-        if splits > 1:
-            parts = lse.new_empty(splits * len(out), *out.shape[1:])
-            lses = lse.new_empty(parts.shape[:3])
-        tensors = _Tensors(
-            *(strided(tensor, alignment) for tensor in (q, k, v)),
-            call.sinks,
-            strided(out, alignment),
-            strided(lses),
-            None if wanted_splits == 1 else strided(parts, alignment),
-        )
+        result = result_of(out, splits, alignment)
+        lses = lse.new_empty(result.parts.base.shape[:3]) if splits > 1 else lse
+        inputs = (strided(tensor, alignment) for tensor in (q, k, v))
+        tensors = _Tensors(*inputs, call.sinks, result, strided(lses))
         skip = call.skip_threshold
         launch(
             _forward,
@@ -210,7 +198,7 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
             stages=config.stages,
         )
         if splits > 1:
-            merge_splits(parts.view(splits, *out.shape), lses, out, lse)
+            merge_splits(result.parts.base.view(splits, *out.shape), lses, out, lse)
         return out, lse
 
     return forward

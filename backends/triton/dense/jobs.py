@@ -70,7 +70,7 @@ class Job(NamedTuple):
 def _boundary(
     offsets: tl.tensor, index: tl.tensor, count: tl.tensor, tokens: tl.tensor
 ) -> tl.tensor:
-    """Where segment `index` starts. The tokens outside all sequences are segments -1 and `count`."""
+    """Where segment `index` starts. Segments -1 and `count` lie outside all sequences."""
     offset = clamp(tl.load(offsets + clamp(index, 0, count)), 0, tokens)
     return tl.where(index < 0, 0, tl.where(index > count, tokens, offset))
 

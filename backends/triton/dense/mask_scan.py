@@ -83,7 +83,6 @@ def _classify_tiles(
     config: tl.constexpr,
 ) -> None:
     lines: tl.constexpr = config.held // config.pack
-    word: tl.constexpr = min(config.step, 32)
     tile, line = tl.program_id(0) % extent.tiles, tl.program_id(0) // extent.tiles
     held_tile, part = line % extent.held_tiles, line // extent.held_tiles
     batch, head = part // extent.heads, part % extent.heads
@@ -101,9 +100,9 @@ def _classify_tiles(
             state = _FULL + tl.max((inside & changes).to(tl.int32))
         if bits is not None:  # noqa: SIM102 - the outer test is made at compile time
             if state == _MIXED:
-                shifted = (~hides).to(tl.int32) << walked % word
-                words = tl.sum(shifted.reshape(lines, config.step // word, word), 2)
-                column = tile * (config.step // word) + tl.arange(0, config.step // word)
+                shifted = (~hides).to(tl.int32) << walked % 32
+                words = tl.sum(shifted.reshape(lines, config.step // 32, 32), 2)
+                column = tile * (config.step // 32) + tl.arange(0, config.step // 32)
                 starts = bits.base + offset_of(bits, batch, head, held)
                 pointers = starts + column.to(tl.int64)[None, :] * bits.channel
                 tl.store(pointers, words, held < band.held_len)
@@ -148,7 +147,7 @@ def scan_mask(call: ForwardCall, config: Config) -> Mask | None:
 
     bits = None
     if call.mask.dtype == torch.bool:
-        words = tiles * max(config.step // 32, 1)
+        words = tiles * config.step // 32
         bits = strided(integers(words, held_len).mT)
         bits = bits._replace(channel=0) if spread else bits
     states, index = integers(held_tiles, tiles), integers(held_tiles, 2 * tiles + 1)

@@ -114,24 +114,38 @@ def _distances(
 
 
 @jit
-def _mask_bits(
+def _low_bits(count: tl.tensor) -> tl.tensor:
+    return ((tl.cast(1, tl.int64) << clamp(count, 0, 32)) - 1).to(tl.int32)
+
+
+@jit
+def _visible(
     bits: Strided,
     job: Job,
     head: tl.tensor,
     held: tl.tensor,
-    start: tl.tensor,
     band: Band,
+    visit: Visit,
     config: tl.constexpr,
 ) -> tl.tensor:
-    size: tl.constexpr = min(config.step, 32)
-    lines = bits.base + tl.cast(start // size, tl.int64) * bits.channel
-    lines += offset_of(bits, job.sequence, head, tl.minimum(held, band.held_len - 1))
+    """Which pairs both the band and a bool mask's `bits`, if given, leave visible.
+
+    Each line's answer is built as words of bits, which takes fewer registers than comparisons.
+    """
+    valid = held < band.held_len
+    begin, end = span_of(band, held)
     column = tl.arange(0, config.step)[None, :]
-    words = tl.load(lines)[:, None]
-    for word in tl.static_range(1, config.step // size):
-        lines += bits.channel
-        words = tl.where(column >= word * size, tl.load(lines)[:, None], words)
-    return words & 1 << column % size != 0
+    words = tl.full([config.held, config.step], 0, tl.int32)
+    for first in tl.static_range(0, tl.constexpr(config.step), 32):
+        start = visit.start + first
+        word = tl.where(valid, _low_bits(end - start) & ~_low_bits(begin - start), 0)
+        if bits is not None:
+            line = bits.base + tl.cast(start // 32, tl.int64) * bits.channel
+            word &= tl.load(
+                line + offset_of(bits, job.sequence, head, held), valid & visit.mixed, -1
+            )
+        words = tl.where(column >= first, word[:, None], words)
+    return words & 1 << column % 32 != 0
 
 
 @jit
@@ -161,22 +175,16 @@ def scores_of(
     if options.slopes is not None:
         scores -= terms.slope * _distances(options.reach, job, held, visit.start, config)
 
-    if options.mask is not None:  # noqa: SIM102 - the outer test is made at compile time
+    if additive:  # noqa: SIM102 - the outer test is made at compile time
         if visit.mixed:
-            if additive:
-                row, key = pairs_of(held, visit.start, config)
-                q_len, kv_len = job.rows.length, job.keys.length
-                bias, hides = read_mask(
-                    options.mask.data, job.sequence, terms.head, row, key, q_len, kv_len
-                )
-                scores = tl.where(hides, -INFINITY, scores + bias.to(tl.float32) * terms.mask_scale)
-            else:
-                bits = options.mask.data
-                seen = _mask_bits(bits, job, terms.head, held, visit.start, band, config)
-                scores = tl.where(seen, scores, -INFINITY)
-    if visit.edge:
-        begin, end = span_of(band, held)
-        begin, end = begin - visit.start, tl.where(held < band.held_len, end - visit.start, 0)
-        column = tl.arange(0, config.step)[None, :]
-        scores = tl.where((column >= begin[:, None]) & (column < end[:, None]), scores, -INFINITY)
+            row, key = pairs_of(held, visit.start, config)
+            q_len, kv_len = job.rows.length, job.keys.length
+            bias, hides = read_mask(
+                options.mask.data, job.sequence, terms.head, row, key, q_len, kv_len
+            )
+            scores = tl.where(hides, -INFINITY, scores + bias.to(tl.float32) * terms.mask_scale)
+    bits = None if additive or options.mask is None else options.mask.data
+    if visit.edge | (bits is not None and visit.mixed):
+        visible = _visible(bits, job, terms.head, held, band, visit, config)
+        scores = tl.where(visible, scores, -INFINITY)
     return scores, scale * LOG2E, capped

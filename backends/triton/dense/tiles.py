@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attnkit.backends.triton.dense.config import Config, chunk_widths
+from attnkit.backends.triton.dense.config import PIECE_BYTES, Config, chunk_widths
 from attnkit.backends.triton.language import dot, jit, narrow, widen
 from attnkit.backends.triton.launch import Strided, offset_of
 
-_PIECE_BITS = tl.constexpr(1024)
+_PIECE_BITS = tl.constexpr(8 * PIECE_BYTES)
 _widths = triton.constexpr_function(chunk_widths)
 
 
@@ -58,6 +58,17 @@ def lines_of(
     """The lines at `index` in the sequence. `head` is one for all of them, or one for each."""
     start = tensor.base + offset_of(tensor, place.batch, head, place.token)
     return Lines(start + index.to(tl.int64) * tensor.row, valid, tensor.channel)
+
+
+@jit
+def walked_lines(
+    tensor: Strided, place: Place, head: tl.tensor, start: tl.tensor, config: tl.constexpr
+) -> Lines:
+    """The `config.step` lines from `start`."""
+    # With `start` in the scalar part, the vector of offsets is the same for every tile.
+    rest = Place(place.batch, place.token + start, place.length - start)
+    index = tl.arange(0, config.step)
+    return lines_of(tensor, rest, head, index, index < rest.length)
 
 
 @jit
@@ -110,11 +121,7 @@ def fetch(
 ) -> tl.tuple:
     """The `config.step` lines from `start` as an operand, with zeros past the sequence's end."""
     if stream.main is None:
-        index = tl.arange(0, config.step)
-        moved = Place(place.batch, place.token + start, place.length - start)
-        operand = hold(
-            lines_of(stream.tensor, moved, head, index, index < moved.length), dim, config
-        )
+        operand = hold(walked_lines(stream.tensor, place, head, start, config), dim, config)
     else:
         main = stream.main.load([place.batch, head, start, 0])
         operand = (main.reshape(config.step, _widths(dim)[0]),)

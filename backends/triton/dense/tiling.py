@@ -1,20 +1,28 @@
-"""Turns knobs into the configuration of each kernel, and says which ones fit a chip."""
+"""Turns knobs into the configuration of each kernel."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from attnkit.backends.triton import chips
 from attnkit.backends.triton.dense.config import Config, chunk_widths
+from attnkit.backends.triton.dense.shared_memory import shared_memory
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import ForwardCall
 from attnkit.dispatch.problem import Problem
 
+# Of a thread's 255 registers, how many float32 results may take without much spilling.
+_MOST_ACCUMULATORS = 192
+
 
 def _slice_width(problem: Problem, dim: int) -> int:
     """`Config.slice_width` for a result of `dim` channels."""
-    widest = 128 if problem.dtype == "float32" else 256
-    if max(problem.head_dim, problem.value_dim) <= widest:
+    widest = holdable = 128 if problem.dtype == "float32" else 256
+    cramped = problem.op == "backward" or problem.device.shared_memory < 128 * 1024
+    if chips.dot_precision(problem) == "tf32x3" and cramped:
+        holdable = 64
+    if max(problem.head_dim, problem.value_dim) <= holdable:
         return 0
-    return sum(chunk_widths(-(-dim // -(-dim // widest))))
+    slices = -(-dim // widest)
+    return sum(chunk_widths(-(-dim // slices)))
 
 
 def slice_count(config: Config, dim: int) -> int:
@@ -38,9 +46,35 @@ def unpacked_for(call: ForwardCall, config: Config) -> Config:
     return config
 
 
-def _config(problem: Problem, knobs: Knobs, held: int, step: int, dim: int) -> Config:
+def fits(problem: Problem, config: Config) -> bool:
+    """Whether the chip has the shared memory for a kernel, and about the registers."""
+    if problem.device.vendor == "cpu":
+        return True
+    results = problem.value_dim if problem.op == "forward" else problem.head_dim
+    accumulators = config.held * (config.step + (config.slice_width or sum(chunk_widths(results))))
+    wave = 64 if problem.device.arch.startswith("gfx9") else 32
+    return (
+        accumulators <= wave * config.warps * _MOST_ACCUMULATORS
+        and shared_memory(problem, config) <= problem.device.shared_memory
+    )
+
+
+def _staged(problem: Problem, knobs: Knobs, config: Config) -> Config:
+    """`config` with the deepest useful prefetch that fits, if the knobs ask for one."""
+    if not knobs["prefetch"]:
+        return config
+    deep = replace(config, stages=3)
+    return (
+        deep if problem.device.vendor != "amd" and fits(problem, deep) else replace(deep, stages=2)
+    )
+
+
+def _config(problem: Problem, knobs: Knobs, held: int, step: int, result_dim: int) -> Config:
     features, device = problem.features, problem.device
-    slice_width = _slice_width(problem, dim)
+    slice_width = _slice_width(problem, result_dim)
+    has_descriptors = chips.generation(device) >= 90 or device.vendor == "cpu"
+    # A descriptor fills in zeros at the end of a tensor, and not at the end of a packed sequence.
+    describable = problem.alignment == 16 and "varlen" not in features and not slice_width
     return Config(
         held=held,
         step=step,
@@ -48,12 +82,8 @@ def _config(problem: Problem, knobs: Knobs, held: int, step: int, dim: int) -> C
         value_dim=problem.value_dim,
         slice_width=slice_width,
         paired=knobs["schedule"] == "paired",
-        warps=8 if held >= 128 else 4,
-        stages=3 if knobs["prefetch"] else 1,
-        descriptors=(chips.generation(device) >= 90 or device.vendor == "cpu")
-        and problem.alignment == 16
-        and "varlen" not in features
-        and not slice_width,
+        warps=8 if held >= (256 if device.arch.startswith("gfx9") else 128) else 4,
+        descriptors=has_descriptors and describable,
         signed_scale=not features.isdisjoint(("nonpositive_scale", "scales")),
         precision=chips.dot_precision(problem),
         fast_tanh=chips.has_fast_tanh(problem),
@@ -64,14 +94,35 @@ def _config(problem: Problem, knobs: Knobs, held: int, step: int, dim: int) -> C
 def forward_config(problem: Problem, knobs: Knobs) -> Config:
     held = int(knobs["block_m"])
     config = _config(problem, knobs, held, int(knobs["block_n"]), problem.value_dim)
-    return replace(config, pack=_pack(problem, held))
+    config = replace(config, pack=_pack(problem, held), shared=knobs.get("kv_splits", 1) != 1)
+    return _staged(problem, knobs, config)
 
 
-def forward_variants(problem: Problem) -> list[Knobs]:
-    tiles = ((64, 64), (128, 64), (128, 128), (64, 32), (16, 64))
-    return [
-        {"block_m": m, "block_n": n, "prefetch": prefetch, "schedule": schedule}
-        for m, n in tiles
-        for prefetch in (True, False)
-        for schedule in ("tiles", "paired")
-    ]
+@dataclass(frozen=True, kw_only=True)
+class BackwardConfigs:
+    keys: Config
+    values: Config | None
+    """None if one kernel has the registers for both dK and dV."""
+    queries: Config | None
+    """None in the fused form."""
+    mask: Config
+
+
+def backward_configs(problem: Problem, knobs: Knobs) -> BackwardConfigs:
+    """A program holds `block_n` keys and walks `block_m` rows; for dQ it is the other way round."""
+    held, step = int(knobs["block_n"]), int(knobs["block_m"])
+    fused = knobs["backward"] == "fused"
+    base = _config(problem, knobs, held, step, problem.head_dim)
+    shared = "gqa" in problem.features and "batch_invariant" not in problem.features
+    keys = replace(base, holds_keys=True, shared=shared)
+    values = replace(keys, slice_width=_slice_width(problem, problem.value_dim))
+    channels = sum((*chunk_widths(problem.head_dim), *chunk_widths(problem.value_dim)))
+    together = not base.slice_width and channels <= 2 * _MOST_ACCUMULATORS - 2 * step
+    queries = replace(base, pack=_pack(problem, held))
+    return BackwardConfigs(
+        keys=_staged(problem, knobs, replace(keys, fused=fused)),
+        values=None if together else _staged(problem, knobs, values),
+        queries=None if fused else _staged(problem, knobs, queries),
+        # It holds nothing from tile to tile, so it reads its operands as for a wide head.
+        mask=replace(base, held=64, step=64, slice_width=64, warps=4),
+    )

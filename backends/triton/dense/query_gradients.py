@@ -1,0 +1,67 @@
+"""The backward kernel that holds rows. It gives dQ in the split form, with no atomics."""
+
+import triton.language as tl
+
+from attnkit.backends.triton.dense.gradients import (
+    Inputs,
+    score_gradients,
+    statistics_of,
+    weights_of,
+)
+from attnkit.backends.triton.dense.jobs import Batch, Schedule, held_lines, locate
+from attnkit.backends.triton.dense.scores import Options, terms_of
+from attnkit.backends.triton.dense.tiles import (
+    Stream,
+    accumulate,
+    fetch,
+    hold,
+    lines_of,
+    products,
+    scaled,
+    store,
+    zeros,
+)
+from attnkit.backends.triton.dense.walk import visit_of, walk_of
+from attnkit.backends.triton.language import kernel
+from attnkit.backends.triton.launch import Strided
+
+
+@kernel
+def query_gradients(
+    inputs: Inputs,
+    k_main: tl.tensor_descriptor,
+    k_tail: tl.tensor_descriptor,
+    v_main: tl.tensor_descriptor,
+    v_tail: tl.tensor_descriptor,
+    batch: Batch,
+    schedule: Schedule,
+    options: Options,
+    d_q: Strided,
+    config: tl.constexpr,
+) -> None:
+    dim: tl.constexpr = config.head_dim
+    value_dim: tl.constexpr = config.value_dim
+    keys, values = Stream(inputs.k, k_main, k_tail), Stream(inputs.v, v_main, v_tail)
+    job = locate(batch, schedule, config)
+    for turn in range(job.turns):
+        rows = held_lines(job, batch, turn, config)
+        terms = terms_of(options, job, rows.head, batch.sequences, config)
+        walk = walk_of(job, rows, job.head, options.reach, options.mask, config)
+        q = hold(lines_of(inputs.q, job.rows, rows.head, rows.index, rows.valid), dim, config)
+        d_out_lines = lines_of(inputs.d_out, job.rows, rows.head, rows.index, rows.valid)
+        d_out = hold(d_out_lines, value_dim, config)
+        statistics = statistics_of(inputs, job.rows, rows.head, 0, rows.index, config)
+        total = zeros(config.held, dim, config)
+        for number in range(walk.first, walk.last):
+            visit = visit_of(walk, number, options.mask, config)
+            k = fetch(keys, job.keys, job.kv_head, visit.start, dim, config)
+            v = fetch(values, job.keys, job.kv_head, visit.start, value_dim, config)
+            dots = products(q, k, dim, config)
+            d_weights = products(d_out, v, value_dim, config)
+            weights = weights_of(
+                dots, statistics, options, terms, job, rows.index, walk.band, visit, config
+            )
+            d_scores = score_gradients(weights, d_weights, statistics, terms)
+            total = accumulate(total, d_scores * weights.slope, k, dim, config)
+        lines = lines_of(d_q, job.rows, rows.head, rows.index, rows.valid)
+        store(lines, scaled(total, terms.scale), dim, config)
