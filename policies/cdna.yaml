@@ -1,7 +1,18 @@
 # The first rule that gives a knob wins. Where a tile does not fit the chip, the nearest one runs.
 version: 1
-description: Tiles for the dense HIP kernels on any CDNA chip. Reasoned from counts, not measured.
+description: Dense attention on AMD CDNA chips. Reasoned from counts, not measured.
 rules:
+  - name: decoding from a dense cache needs Triton's split keys and shared KV heads
+    when:
+      arch: [gfx90a, gfx942, gfx950]
+      op: forward
+      q_len: {max: 16}
+      kv_len: {min: 1024}
+      any:
+        - has: gqa
+        - tiles_per_unit: {below: 1}
+    prefer: [triton, hip]
+
   - name: small grids keep every compute unit busy with 64-row tiles
     when:
       backend: hip
@@ -10,13 +21,30 @@ rules:
         - q_len: {max: 64}
         - tiles_per_unit: {below: 4}
     set: {block_m: 64}
+  - name: eight waves share what gfx942's LDS holds of two buffers
+    when:
+      backend: hip
+      arch: gfx942
+      op: forward
+      dtype: [float16, bfloat16]
+      head_dim: {above: 64, max: 128}
+      value_dim: {max: 128}
+      q_len: {min: 2048}
+      tiles_per_unit: {min: 16}
+    set: {block_m: 256}
   - name: from 32 rows a wave, each LDS read feeds two MFMAs
     when: {backend: hip, op: forward}
     set: {block_m: 128}
   - name: 64 keys halve the barriers of 32
-    when: {backend: hip, op: forward, head_dim: {max: 192}, value_dim: {max: 128}}
+    when:
+      backend: hip
+      op: forward
+      any:
+        - {head_dim: {max: 128}, value_dim: {max: 128}}
+        - {arch: gfx950, head_dim: {max: 192}, value_dim: {max: 160}}
+        - {dtype: float8_*}
     set: {block_n: 64}
-  - name: wider heads need the registers and the LDS
+  - name: wider heads need the registers and the LDS for a second wave
     when: {backend: hip, op: forward}
     set: {block_n: 32}
 

@@ -4,10 +4,10 @@ description: What attnkit does when nobody says otherwise.
 extends:
   - cpu
   - dcu
+  - cdna
   - gfx90a
   - gfx942
   - gfx950
-  - cdna
   - cdna-serving
   - rdna
   - sm80

@@ -46,6 +46,7 @@ public:
   template <int kBytes, int kImmediate> DEVICE void copy(LdsPointer to, u32 offset) const {
 #ifndef __gfx90a__
     // The instruction adds its immediate to both addresses.
+    static_assert(kImmediate < 4096);
     if constexpr (kBytes == 4)
       __builtin_amdgcn_raw_ptr_buffer_load_lds(resource_, to - kImmediate, 4, offset, 0, kImmediate,
                                                0);
@@ -82,19 +83,24 @@ template <class T, int kChannels> struct RowWindow {
   Buffer buffer;
   u32 stride; // in bytes
 
-  // Of byte kFirst + `byte` in a row, less kFirst. `byte` is below kSpan.
-  template <int kFirst, int kSpan> DEVICE u32 offset(u32 row, u32 byte) const {
-    constexpr int kLeft = kChannels * int(sizeof(T)) - kFirst;
-    return kSpan <= kLeft || int(byte) < kLeft ? row * stride + byte : Buffer::kOutside;
-  }
-
+  // Both take kBytes from byte kFirst + `byte` of a row, where `byte` is below kSpan.
   template <int kBytes, int kFirst, int kSpan> DEVICE Words<kBytes> load(u32 row, u32 byte) const {
-    return buffer.load<Words<kBytes>>(offset<kFirst, kSpan>(row, byte) + kFirst);
+    return buffer.load<Words<kBytes>>(guarded<kFirst, kSpan>(byte, row * stride + byte) + kFirst);
   }
 
-  template <int kBytes, int kFirst, int kSpan>
+  // To `to` + kAhead. Copies that differ only in kAhead share the register that holds `to`, since
+  // it goes into the immediate. A row's offset is at least kAhead if rows are kSpan long.
+  template <int kBytes, int kFirst, int kSpan, int kAhead>
   DEVICE void copy(LdsPointer to, u32 row, u32 byte) const {
-    buffer.copy<kBytes, kFirst>(to, offset<kFirst, kSpan>(row, byte));
+    constexpr int kMoved = kChannels * sizeof(T) >= kSpan ? kAhead : 0;
+    const u32 offset = guarded<kFirst, kSpan>(byte, row * stride + byte - kMoved);
+    buffer.copy<kBytes, kFirst + kMoved>(to + kAhead, offset);
+  }
+
+private:
+  template <int kFirst, int kSpan> DEVICE static u32 guarded(u32 byte, u32 offset) {
+    constexpr int kLeft = kChannels * int(sizeof(T)) - kFirst;
+    return kSpan <= kLeft || int(byte) < kLeft ? offset : Buffer::kOutside;
   }
 };
 

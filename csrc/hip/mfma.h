@@ -84,6 +84,13 @@ template <class T> DEVICE Vector<u32, 2> narrow(Quad x) {
   return bits_as<Vector<u32, 2>>(__builtin_convertvector(x, Vector<T, 4>));
 }
 
+// Whether the MFMA reads denormal operands as zero, where that is no negligible size.
+#ifdef __gfx90a__
+template <class T> constexpr bool kFlushes = kSame<T, f16>;
+#else
+template <class T> constexpr bool kFlushes = false;
+#endif
+
 // Softmax weights keep the operands' type, but FP8 ones always get the longer mantissa.
 template <class T> using Weight = __type_pack_element<sizeof(T) == 1, T, e4m3>;
 

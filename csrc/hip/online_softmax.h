@@ -7,9 +7,10 @@ namespace attnkit {
 
 // T is the type of the values. A score times `unit` is a logarithm to base 2.
 template <class T, int kBlocks, int kValueDim> class OnlineSoftmax {
-  // Weights may pass 1 by 2^kSlack before anything is rescaled. FP8 spends its range the other
-  // way: its weights are 2^kLift too large, so that small ones do not vanish.
-  static constexpr float kSlack = sizeof(T) == 1 ? 0 : 8, kLift = sizeof(T) == 1 ? 7 : 0;
+  // Weights may pass 1 by 2^kSlack before anything is rescaled. Where small ones would vanish,
+  // all are 2^kLift too large. The two share T's range.
+  static constexpr float kSlack = sizeof(T) == 1 ? 0 : kFlushes<T> ? 4 : 8;
+  static constexpr float kLift = sizeof(T) == 1 ? 7 : kFlushes<T> ? 10 : 0;
 
 public:
   Product<kBlocks, kValueDim> output;
@@ -30,12 +31,18 @@ public:
   }
 
   // Whether every score of the wave lies more than -`margin` below its row's maximum.
-  DEVICE bool all_below(Peaks peaks, float margin) const {
+  template <int kParts>
+  DEVICE bool all_below(const Registers<Quad, kBlocks, kParts> &scores, Peaks peaks,
+                        float margin) const {
     bool below = true;
     UNROLL for (int block = 0; block < kBlocks; block++) {
       below &= peaks[block] < rows_[block].max + margin;
     }
-    return !ballot(!below);
+    if (ballot(!below))
+      return false;
+    Quad total = 0; // a maximum overlooks NaN, and a sum does not
+    UNROLL for (int i = 0; i < kBlocks * kParts; i++) { total += scores[i / kParts][i % kParts]; }
+    return !ballot(__builtin_isnan(total[0] + total[1] + total[2] + total[3]));
   }
 
   // Turns a tile's scores into weights. Lanes exchange maxima only if one has outgrown the slack.

@@ -1,7 +1,4 @@
-// Brings one tile after another from global memory into LDS.
-//
-// A source gives bytes of a tile's rows, as `RowWindow` does: `load` into registers, and for the
-// direct route `copy` into LDS. Each is exactly one load instruction, since waits count them.
+// Brings one tile after another from a `RowWindow` in global memory into LDS.
 #pragma once
 #include "hip/tile.h"
 
@@ -13,20 +10,17 @@ enum class Route {
   kDirect,    // the next tile is in flight to a second buffer in LDS
 };
 
+// Each wave fills a stretch of every panel, in passes of one load instruction.
 template <class SharedTile, int kThreads, Route kRoute> class TileStream {
+  static constexpr bool kDirect = kRoute == Route::kDirect;
+  static constexpr int kShare = SharedTile::kPanelBytes / kThreads;
+  static constexpr int kLaneBytes =
+      kDirect ? (kCdna4 && kShare >= 16 ? 16 : 4) : (kShare >= 16 ? 16 : kShare);
+  static constexpr int kPasses = kShare / kLaneBytes, kPassBytes = kWaveSize * kLaneBytes;
+  static_assert(kLaneBytes >= 4 && kPasses * kLaneBytes * kThreads == SharedTile::kPanelBytes);
+
 public:
   using Tile = SharedTile;
-
-private:
-  static constexpr bool kDirect = kRoute == Route::kDirect;
-  static constexpr int kShare =
-      Tile::kPanelBytes < 16 * kThreads ? Tile::kPanelBytes / kThreads : 16;
-  static constexpr int kLaneBytes = !kDirect || (kCdna4 && kShare == 16) ? kShare : 4;
-  static constexpr int kPassBytes = kThreads * kLaneBytes;
-  static constexpr int kPasses = Tile::kPanelBytes / kPassBytes;
-  static_assert(kLaneBytes >= 4 && kPasses * kPassBytes == Tile::kPanelBytes);
-
-public:
   static constexpr bool kPrefetch = kRoute != Route::kPlain;
   static constexpr int kLdsBytes = Tile::kBytes * (kDirect ? 2 : 1);
   static constexpr int kLoads = kPasses * Tile::kPanels; // for each tile and wave
@@ -34,19 +28,18 @@ public:
   DEVICE explicit TileStream(LdsPointer lds) : lds_(lds), wave_(wave_index()) {}
 
   // Starts the loads of a tile. The direct route overwrites the tile before the last that landed.
-  template <class Source> DEVICE void fetch(const Source &source) {
+  template <class Window> DEVICE void fetch(const Window &window) {
     keep_order();
-    const LdsPointer to = lds_ + buffer_ + wave_ * kWaveSize * kLaneBytes;
     repeat<kLoads>([&](auto load) {
-      constexpr int pass = load / Tile::kPanels, panel = load % Tile::kPanels;
-      constexpr int kWidth = Tile::kPanelWidth;
-      const u32 at = place(pass);
-      if constexpr (kDirect)
-        source.template copy<kLaneBytes, panel * kWidth, kWidth>(to + distance(load), at / kWidth,
-                                                                 at % kWidth);
-      else
-        staged_[load] =
-            source.template load<kLaneBytes, panel * kWidth, kWidth>(at / kWidth, at % kWidth);
+      constexpr int panel = load / kPasses, pass = load % kPasses, kWidth = Tile::kPanelWidth;
+      const u32 at = source_of(pass), row = at / kWidth, byte = at % kWidth;
+      if constexpr (kDirect) {
+        const u32 stretch = buffer_ + wave_ * kPasses * kPassBytes + panel * Tile::kPanelBytes;
+        window.template copy<kLaneBytes, panel * kWidth, kWidth, pass * kPassBytes>(lds_ + stretch,
+                                                                                    row, byte);
+      } else {
+        staged_[load] = window.template load<kLaneBytes, panel * kWidth, kWidth>(row, byte);
+      }
     });
     keep_order();
   }
@@ -61,20 +54,20 @@ public:
       buffer_ ^= Tile::kBytes;
     } else {
       UNROLL for (int load = 0; load < kLoads; load++) {
-        lds_at<Words<kLaneBytes>>(lds_ + thread_index() * kLaneBytes + distance(load)) =
-            staged_[load];
+        const int ahead = load / kPasses * Tile::kPanelBytes + load % kPasses * kPassBytes;
+        lds_at<Words<kLaneBytes>>(lds_ + first_place() + ahead) = staged_[load];
       }
     }
     return tile;
   }
 
   // For two streams that take turns, so that each one's barrier frees the other's tile.
-  template <class Source> DEVICE void start(const Source &first) {
+  template <class Window> DEVICE void start(const Window &first) {
     if constexpr (kPrefetch)
       fetch(first);
   }
-  template <class Other, class Source>
-  DEVICE Tile advance(const Other &, const Source &current, const Source &next) {
+  template <class Other, class Window>
+  DEVICE Tile advance(const Other &, const Window &current, const Window &next) {
     if constexpr (!kPrefetch)
       fetch(current);
     const Tile tile = land<(kPrefetch ? Other::kLoads : 0)>();
@@ -84,14 +77,11 @@ public:
   }
 
 private:
-  DEVICE static constexpr int distance(int load) {
-    return load / Tile::kPanels * kPassBytes + load % Tile::kPanels * Tile::kPanelBytes;
+  DEVICE static u32 first_place() {
+    return thread_index() / kWaveSize * kPasses * kPassBytes + lane_index() * kLaneBytes;
   }
-  // What belongs at this thread's place in a panel. The permutation repeats every 1024 bytes.
-  DEVICE static u32 place(int pass) {
-    const u32 first = pass * kPassBytes;
-    return Tile::permute(thread_index() * kLaneBytes + first % 1024) + first / 1024 * 1024;
-  }
+  // What belongs at this thread's place in a panel.
+  DEVICE static u32 source_of(int pass) { return Tile::permute(first_place() + pass * kPassBytes); }
 
   LdsPointer lds_;
   u32 wave_, buffer_ = 0;

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnkit.backends.hip.building import compile_unspilled, folded_grid
 from attnkit.backends.hip.chips import ELEMENTS
+from attnkit.backends.hip.dense.denormals import amplify, flushes_denormals
 from attnkit.backends.hip.dense.kernel import TiledKernel, attention_arguments
 from attnkit.backends.hip.dense.tensors import as_rows, as_strided, deliver, readable, writable
 from attnkit.backends.hip.dense.tiling import stored_dims
@@ -30,7 +31,8 @@ class Backward:
         self._row_terms = Launcher(code, device)
 
     def __call__(self, call: BackwardCall) -> Gradients:
-        forward, shared = call.forward, self._shared_arguments(call)
+        call, undo = amplify(call) if flushes_denormals(self._problem) else (call, None)
+        forward, shared = call.forward, self._shared_arguments(call) | {"undo": undo}
         d_q, d_k, d_v = (torch.empty_like(x) for x in (forward.q, forward.k, forward.v))
         keys, values = writable(d_k, self._head_dim), writable(d_v, self._value_dim)
         sums = d_mask = None
@@ -45,13 +47,14 @@ class Backward:
             self._queries(forward, shared | {"d_q": as_rows(queries)})
             deliver(queries, d_q)
         elif sums is not None:
-            torch.mul(sums[..., : d_q.shape[3]], forward.scale, out=d_q)
+            factor = forward.scale if undo is None else forward.scale * undo
+            torch.mul(sums[..., : d_q.shape[3]], factor, out=d_q)
         if forward.mask is not None and d_mask is not None:
             d_mask = d_mask.to(forward.mask.dtype)
         return Gradients(q=d_q, k=deliver(keys, d_k), v=deliver(values, d_v), mask=d_mask)
 
     def _shared_arguments(self, call: BackwardCall) -> dict[str, Any]:
-        """The fields of `Backward` in csrc/hip/dense/gradients.h, less `order`."""
+        """The fields of `Backward` in csrc/hip/dense/gradients.h, less `order` and `undo`."""
         d_out = readable(call.d_out, self._value_dim)
         shift, delta = self._find_row_terms(call, d_out)
         return attention_arguments(self._problem, call.forward) | {

@@ -65,13 +65,14 @@ class Tiling:
         return "kDirect" if fits and loads_to_lds(device.arch) else "kRegisters"
 
     @property
+    def register_share(self) -> float:
+        """About how much it takes, without features, of the most registers that a wave can get."""
+        return self._registers(self.route) / (_REGISTERS * _SIMDS // self.waves)
+
+    @property
     def fits(self) -> bool:
         """Whether the chip has the LDS for it, and the registers with any feature."""
-        budget = _REGISTERS * _SIMDS // self.waves
-        return (
-            self._tile_bytes <= self.problem.device.shared_memory
-            and self._registers(self.route) <= budget * 15 // 16
-        )
+        return self._tile_bytes <= self.problem.device.shared_memory and self.register_share < 0.85
 
     @property
     def waves_per_simd(self) -> range:

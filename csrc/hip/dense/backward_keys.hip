@@ -13,6 +13,9 @@ constexpr int kSlices = SLICES;
 constexpr int kHeadSlice = kHeadWidth / kSlices, kValueSlice = kValueWidth / kSlices;
 DEVICE u32 slice_index() { return kSlices > 1 ? __builtin_amdgcn_workgroup_id_z() : 0; }
 
+// Among many keys, every weight would be denormal.
+constexpr float kLift = kFlushes<Input> ? 1 << 12 : 1;
+
 using Fused = FusedQueries<kHeadSlice>;
 // Where LDS is full, the scores' gradient takes the tiles' place once they have been read.
 constexpr bool kOverlay = kFused && kStreamBytes + Fused::kLdsBytes > kChipLdsBytes;
@@ -21,7 +24,7 @@ static_assert(!kOverlay || kRoute != Route::kDirect);
 
 struct KeysParams : Backward {
   Tensor<Output> d_k, d_v;
-  Tensor<float> d_q_sums; // zeroed, and still to be multiplied by `dot_scale`
+  Tensor<float> d_q_sums; // zeroed, and still to be multiplied by `dot_scale` and `factor()`
   Strided<float> d_mask;  // zeroed
 };
 
@@ -85,8 +88,9 @@ DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &he
         [&](int, int part) { return delta[0][part]; },
         [&](const Scores &d_scores) {
           if (kMaskGrad && slice_index() == 0)
-            add_mask_gradient(p, work, head, step, d_scores, scoring.mask_scale());
+            add_mask_gradient(p, work, head, step, d_scores, scoring.mask_scale() * p.factor());
         });
+    for_each_quad([&](int block, int part) { s[block][part] *= kLift; });
     const auto weights = to_operand<Input>(s), d_dots = to_operand<Input>(d);
     add_rows(held.d_v, weights, d_out_tile.from_channel(slice_index() * kValueSlice));
     add_rows(held.d_k, d_dots, q_tile.from_channel(slice_index() * kHeadSlice));
@@ -112,9 +116,9 @@ DEVICE void backpropagate(const KeysParams &p, const Keys &work, LdsPointer lds)
     visit_head(p, work, head, held, lds);
   UNROLL for (int block = 0; block < kBlocks; block++) {
     store_held<HeadTile>(p.d_k.rows<kHeadDim>(work.keys, work.head), work.first, block, held.d_k,
-                         p.dot_scale, slice_index() * kHeadSlice);
+                         p.dot_scale * p.factor(), slice_index() * kHeadSlice);
     store_held<ValueTile>(p.d_v.rows<kValueDim>(work.keys, work.head), work.first, block, held.d_v,
-                          kDropout ? p.keep_factor : 1.0f, slice_index() * kValueSlice);
+                          p.keep_factor * p.factor() / kLift, slice_index() * kValueSlice);
   }
 }
 

@@ -50,7 +50,7 @@ DEVICE void backpropagate(const QueriesParams &p, const Queries &work, LdsPointe
   drain_streams();
   UNROLL for (int block = 0; block < kBlocks; block++) {
     store_held<HeadTile>(p.d_q.rows<kHeadDim>(work.queries, work.head), work.first, block, d_q,
-                         p.dot_scale);
+                         p.dot_scale * p.factor());
   }
 }
 

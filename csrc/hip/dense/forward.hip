@@ -58,7 +58,7 @@ DEVICE void attend(const ForwardParams &p, const Queries &work, LdsPointer lds) 
     scoring.bias_and_hide(s, step);
     const ValueTile v_tile = values.advance(keys, tile_at(v, step), tile_at(v, next));
     const auto peaks = softmax.peaks(s, scoring.unit());
-    if (kSkip && softmax.all_below(peaks, skip_margin))
+    if (kSkip && softmax.all_below(s, peaks, skip_margin))
       continue;
     softmax.weigh(s, peaks, scoring.unit());
     scoring.drop(step, s);

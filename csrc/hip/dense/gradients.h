@@ -8,6 +8,10 @@ struct Backward : Attention {
   Tensor<const Input> d_out;
   Tensor<const float> shift, delta; // from row_terms.hip
   float dot_scale;                  // the call's `scale`
+  const float *undo;                // with kFlushes, see backends/hip/dense/denormals.py
+
+  // Every gradient is to be multiplied by this.
+  DEVICE float factor() const { return kFlushes<Input> ? *undo : 1.0f; }
 };
 
 // Takes `s` as q . k and `d` as d_out . v. Leaves in `s` the weights that dropout keeps, and in `d`

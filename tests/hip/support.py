@@ -1,0 +1,55 @@
+"""Runs the public calls on the emulator, and lists what there is to run."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+import attnkit
+from attnkit.backends.hip.chips import HALVES, NATIVE_FP8
+
+FORWARD_DIMS = (
+    *((dim, dim) for dim in (32, 64, 96, 128, 160, 192, 224, 256, 512)),
+    (192, 128),
+)
+BACKWARD_DIMS = (*((dim, dim) for dim in (64, 96, 128, 256, 512)), (192, 128))
+FP8_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
+PADDED_DIMS = ((40, 40), (72, 24), (20, 33), (320, 320), (64, 512))
+
+
+def kernel_kinds(arch):
+    """The op, the dtypes that share a tiling, and the head dims that have a kernel of their own."""
+    yield "forward", HALVES, FORWARD_DIMS
+    yield "backward", HALVES, BACKWARD_DIMS
+    if NATIVE_FP8[arch]:
+        yield "forward", NATIVE_FP8[arch], FP8_DIMS
+
+
+@contextmanager
+def emulating(arch):
+    try:
+        with mock.patch.dict(os.environ, ATTNKIT_EMULATE=arch):
+            attnkit.reload_policy()
+            yield
+    finally:
+        attnkit.reload_policy()
+
+
+def qkv(q_len, kv_len, dim=64, *, heads=1, dtype=torch.bfloat16, grad=False):
+    generator = torch.Generator().manual_seed(q_len + kv_len)
+    return [
+        torch.randn(1, heads, length, dim, generator=generator).to(dtype).requires_grad_(grad)
+        for length in (q_len, kv_len, kv_len)
+    ]
+
+
+def executed(runs, prefix, kernel=""):
+    """How many instructions whose opcode starts with `prefix` the recorded launches executed."""
+    return sum(
+        count
+        for run in runs
+        if kernel in run.code.name
+        for opcode, count in run.by_opcode().items()
+        if opcode.startswith(prefix)
+    )

@@ -1,0 +1,103 @@
+"""What the compiler made of every dense kernel that a built-in policy picks."""
+
+import re
+from dataclasses import replace
+from importlib.resources import files
+from itertools import product
+
+import pytest
+
+from attnkit.backends.hip.chips import ARCHS
+from attnkit.backends.hip.dense.kernel import compile_tiled
+from attnkit.backends.hip.dense.variants import tilings
+from attnkit.dispatch.decision import decide
+from attnkit.dispatch.device import describe_device
+from attnkit.testing import Case, Shape
+from tests.hip.assembly import has_waterfall, loads_in_flight, loads_straight_to_lds, main_loop
+from tests.hip.support import kernel_kinds
+
+POLICIES = [
+    path.name.removesuffix(".yaml")
+    for path in files("attnkit.policies").iterdir()
+    if path.name.endswith(".yaml")
+]
+GRIDS = (Shape(1, 50, 50), Shape(8, 8192, 8192), Shape(256, 8192, 8192))
+HUNGRIEST = frozenset(
+    {"softcap", "alibi", "dropout", "mask", "float_mask", "mask_grad", "skip_threshold"}
+)
+
+
+def picked(arch):
+    """Each distinct kernel, by a name for it. The dtypes take turns."""
+    device, found = describe_device(arch), {}
+    for op, dtypes, dims in kernel_kinds(arch):
+        for (head_dim, value_dim), policy, shape in product(dims, POLICIES, GRIDS):
+            case = Case(op=op, dtype=dtypes[0], head_dim=head_dim, value_dim=value_dim)
+            decision = decide(case.problem(device, shape), policy=policy)
+            if decision.backend != "hip":
+                continue
+            for tiling in tilings(decision.problem, decision.knobs):
+                words = [arch, tiling.role, "fp8" * dtypes[0].startswith("float8")]
+                words += [f"d{head_dim}v{value_dim}", f"{tiling.held}x{tiling.streamed}"]
+                words += [tiling.route, "fused" * tiling.fused, decision.knobs["schedule"]]
+                problem = replace(tiling.problem, dtype=dtypes[len(found) % 2])
+                kernel = replace(tiling, problem=problem), decision.knobs
+                found.setdefault("-".join(filter(None, words)), kernel)
+    return found
+
+
+def pytest_generate_tests(metafunc):
+    if "tiling" in metafunc.fixturenames:
+        kernels = {name: kernel for arch in ARCHS for name, kernel in picked(arch).items()}
+        assert len(kernels) > 200
+        metafunc.parametrize(("tiling", "knobs"), list(kernels.values()), ids=list(kernels))
+
+
+def with_features(tiling, features):
+    return replace(tiling, problem=replace(tiling.problem, features=features))
+
+
+def test_kernel(tiling, knobs, request):
+    """Features cost registers, so the kernels that have few to spare are compiled with all."""
+    for hungry in (
+        (False, True) if request.config.option.exhaustive else [tiling.register_share > 0.7]
+    ):
+        features, entry = (HUNGRIEST, "float") if hungry else (frozenset(), "u8")
+        code = compile_tiled(with_features(tiling, features), knobs, entry)
+        assert code.resources.scratch_bytes == 0
+        assert "scratch_" not in code.assembly.partition(".section")[0]
+        assert code.resources.lds_bytes <= tiling.problem.device.shared_memory
+        assert not has_waterfall(code.assembly)
+        loop = main_loop(code.assembly)
+        assert loads_straight_to_lds(loop) == (tiling.route == "kDirect")
+        assert (min(loads_in_flight(loop)) > 0) == tiling.prefetch
+
+
+def test_the_checks_can_fail():
+    case = Case(head_dim=128, value_dim=128)
+    knobs = {"block_m": 128, "block_n": 64, "prefetch": True, "schedule": "tiles"}
+    (tiling,) = tilings(case.problem(describe_device("gfx950")), knobs)
+    assembly = compile_tiled(tiling, knobs).assembly
+    # The four loads of V and the next four of K, then those and the next four of V.
+    assert set(loads_in_flight(main_loop(assembly))) == {8}
+    drained = assembly.replace("\tds_read_b64_tr", "\ts_waitcnt vmcnt(0)\n\tds_read_b64_tr", 1)
+    assert min(loads_in_flight(main_loop(drained))) == 0
+    looped = re.sub(r"( lds\n)", r"\1\ts_xor_b64 exec, exec, s[0:1]\n", assembly, count=1)
+    assert has_waterfall(looped)
+
+
+def test_a_kernel_that_spills_says_so(caplog):
+    case = Case(head_dim=512, value_dim=512)
+    knobs = {"block_m": 256, "block_n": 32, "prefetch": True, "schedule": "tiles"}
+    (tiling,) = tilings(case.problem(describe_device("gfx942")), knobs)
+    assert not tiling.fits
+    assert compile_tiled(tiling, knobs).resources.scratch_bytes > 0
+    assert "spills registers" in caplog.text
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_large_problems_load_straight_to_lds_where_the_chip_can(arch, dim):
+    problem = Case(head_dim=dim, value_dim=dim).problem(describe_device(arch), GRIDS[-1])
+    (tiling,) = tilings(problem, decide(problem).knobs)
+    assert tiling.route == ("kRegisters" if arch == "gfx90a" else "kDirect")

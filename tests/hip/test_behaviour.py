@@ -1,0 +1,229 @@
+"""What the generated cases cannot show: skipped work, long sums, dropout's bits, bad offsets."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.hip import building
+from attnkit.backends.hip.chips import ARCHS, NATIVE_FP8
+from attnkit.backends.hip.emulator import recording
+from attnkit.dispatch.calls import BackwardCall, ForwardCall
+from attnkit.dispatch.device import describe_device
+from attnkit.dispatch.planner import plan_for
+from attnkit.testing import Case, check_call, oracle, run_call
+from tests.hip.support import emulating, executed, qkv
+
+FORMS = ("fused", "split")
+
+
+@pytest.fixture
+def gfx942():
+    with emulating("gfx942"):
+        yield
+
+
+def mfmas(*tensors, kernel="forward", **options):
+    """Checks a call, and counts the MFMAs of one of its kernels."""
+    arguments = dict(zip("qkv", tensors, strict=True), backend="hip", **options)
+    check_call(**arguments)  # the first-use check launches too
+    with recording() as runs:
+        run_call(arguments)
+    return executed(runs, "v_mfma", kernel)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_hip_is_the_first_choice(arch):
+    with emulating(arch):
+        tensors = qkv(70, 70, 128, grad=True)
+        for op in ("forward", "backward"):
+            decision = attnkit.explain(*tensors, causal=True, op=op)
+            assert decision.backend == "hip"
+            assert decision.knobs == decision.requested
+
+
+@pytest.mark.parametrize("kernel", ["forward", "backward_keys", "backward_queries"])
+@pytest.mark.parametrize("kind", ["bool", "float", "window"])
+def test_hidden_tiles_are_skipped(gfx942, kernel, kind):
+    tensors = qkv(256, 256, 32, grad=kernel != "forward")
+    block = torch.arange(256) // 64
+    keep = block[:, None] == block
+    hiding = {
+        "bool": {"mask": keep},
+        "float": {"mask": torch.randn(256, 256).masked_fill(~keep, -math.inf)},
+        "window": {"window": (0, 0)},
+    }[kind]
+    knobs = {"backward": "split"}
+    whole = mfmas(*tensors, kernel=kernel, knobs=knobs)
+    assert mfmas(*tensors, kernel=kernel, knobs=knobs, **hiding) * 4 == whole
+
+
+def test_a_mask_is_read_only_where_it_hides_part_of_a_tile(gfx942):
+    tensors = qkv(128, 256, 32)
+    mask = torch.ones(128, 256, dtype=torch.bool)
+
+    def reads():
+        check_call(*tensors, mask=mask, backend="hip")
+        with recording() as runs:
+            attnkit.attention(*tensors, mask, backend="hip")
+        return executed(runs, "global_load", "forward")
+
+    none = reads()
+    mask[3, 70] = False
+    one = reads()
+    mask[100, 200] = False
+    assert reads() - one == one - none > 0
+
+
+@pytest.mark.parametrize("long_side", ["keys", "queries"])
+def test_a_mask_of_more_tiles_than_one_ballot_holds(gfx942, long_side):
+    keep = torch.zeros(20, 9000, dtype=torch.bool)
+    keep[:, 30:200] = keep[:, 4090:4100] = keep[3:, 8990:] = True
+    mask = keep if long_side == "keys" else keep.T
+    check_call(*qkv(*mask.shape, 32, grad=True), mask=mask, backend="hip")
+
+
+def test_faint_tiles_are_skipped_only_with_permission_and_without_nan(gfx942):
+    q, k, v = qkv(64, 640, 32)
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, :, :64, 0] = 24
+    whole = mfmas(q, k, v)
+    # Each of ten tiles has two products, and nine lose their second.
+    assert mfmas(q, k, v, skip_threshold=1e-3) * 20 == whole * 11
+    assert mfmas(q, k, v, skip_threshold=1e-30) == whole
+    k[0, 0, 300, 5] = math.nan
+    assert attnkit.attention(q, k, v, skip_threshold=1e-3, backend="hip").isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rise", [0.5, 3.0, 5.4, 40.0])
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
+def test_scores_that_rise_from_tile_to_tile(arch, rise, dtype):
+    """Rescaling waits until the maximum has outgrown a slack. These stay within it, or do not."""
+    q, k, v = qkv(20, 330, 32, dtype=dtype)
+    q[..., 0], k[..., 0] = 32**0.5, torch.arange(330) // 64 * rise
+    with emulating(arch):
+        check_call(q, k, v, return_lse=True, backend="hip")
+
+
+def test_many_faint_float16_weights_add_up_where_the_mfma_flushes():
+    q, k, v = qkv(4, 5000, 32, dtype=torch.float16)
+    q, k, v = q * 0.1, k * 0.1, v + 2
+    q[..., 0], k[..., 0] = 32**0.5, 0
+    k[:, :, 0, 0] = 10.5  # the other weights are 3e-5 of this one, and 14% together
+    with emulating("gfx90a"):
+        check_call(q, k, v, backend="hip")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("kv_len", "size"), [(70, 2.0**-13), (70, 500.0), (20000, 1.0)])
+def test_small_float16_gradients_survive_where_the_mfma_flushes(form, kv_len, size):
+    tensors = qkv(20, kv_len, 32, dtype=torch.float16, grad=True)
+    d_out = (torch.randn(1, 1, 20, 32, generator=torch.Generator().manual_seed(1)) * size).half()
+    with emulating("gfx90a"):
+        check_call(*tensors, d_out, backend="hip", knobs={"backward": form})
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_dropout_drops_what_the_reference_drops(arch):
+    """With equal weights, an identity for v or d_out makes the mask the result."""
+    length = 96
+    eye = torch.eye(length, dtype=torch.bfloat16).expand(2, 3, length, length)
+    arguments = {"dropout_p": 0.4, "dropout_seed": 2**40 + 17}
+    arguments |= {"q": torch.zeros_like(eye), "k": eye, "v": eye.clone().requires_grad_()}
+    with emulating(arch):
+        ours = run_call(arguments | {"backend": "hip"}, eye)
+        kept = run_call(arguments | {"backend": "reference"}, eye)["out"] != 0
+    assert 0.57 < kept.float().mean() < 0.63
+    assert torch.equal(ours["out"] != 0, kept)
+    assert torch.equal(ours["d_v"].mT != 0, kept)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_fp8_error_does_not_grow_with_the_keys(arch):
+    dtype = getattr(torch, NATIVE_FP8[arch][0])
+
+    def error(kv_len):
+        q, k, v = qkv(16, kv_len, dtype=torch.float32)
+        q, k, v = (tensor.to(dtype) for tensor in (q, k, v + 1))
+        exact = oracle(q, k, v)[0]
+        with emulating(arch):
+            return (attnkit.attention(q, k, v, backend="hip") - exact).norm() / exact.norm()
+
+    assert error(131072) <= 2 * error(4096) <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "words"),
+    [
+        ("gfx90a", torch.float8_e4m3fn, "no FP8 format"),
+        ("gfx942", torch.float8_e4m3fn, "multiplies float8_e4m3fnuz"),
+        ("gfx950", torch.float8_e5m2fnuz, "multiplies float8_e4m3fn and"),
+        ("gfx936", torch.bfloat16, "vendor's compiler"),
+    ],
+)
+def test_what_the_chip_cannot_multiply_is_declined(arch, dtype, words):
+    with emulating(arch), pytest.raises(attnkit.NoBackendError, match=words):
+        attnkit.attention(*qkv(5, 5, dtype=dtype), backend="hip")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "offsets", [[0, 500, 40, 90], [-7, 30, 2**31 - 1, -(2**31)], [90, 60, 30, 0]], ids=str
+)
+def test_bad_offsets_on_the_card_touch_nothing_outside_the_tensors(gfx942, offsets, form):
+    """The public call refuses them on a CPU, so this goes to the kernels. A stray access faults."""
+    q, k, v = qkv(90, 90, 32)
+    bad = torch.tensor(offsets, dtype=torch.int32)
+    call = ForwardCall(q=q, k=k, v=v, scale=1.0, cu_seqlens_q=bad, cu_seqlens_k=bad, needs_lse=True)
+    device, features = describe_device("gfx942", present=True, emulated=True), frozenset({"varlen"})
+
+    def kernel(op):
+        problem = Case(op=op, head_dim=32, value_dim=32, features=features).problem(device)
+        return plan_for(problem, "hip", None, {"backward": form}).kernel
+
+    with recording() as runs:
+        out, lse = kernel("forward")(call)
+        kernel("backward")(BackwardCall(forward=call, out=out, lse=lse, d_out=q))
+    assert executed(runs, "buffer_store", "forward")
+    assert executed(runs, "buffer_store", "backward_keys")
+
+
+def test_offsets_past_32_bits(gfx942):
+    """The storage is never touched outside the views, so it takes no memory."""
+    far = 2**31 + 64
+
+    def spread(values):
+        strides = (far, *values.stride()[1:])
+        storage = torch.empty(far + values[0].numel(), dtype=values.dtype)
+        return storage.as_strided(values.shape, strides).copy_(values)
+
+    q, k, v = (tensor.view(2, 1, 40, 32) for tensor in qkv(80, 80, 32))
+    mask = spread(torch.rand(2, 1, 40, 40) < 0.7)
+    tensors = (spread(q).requires_grad_(), spread(k), v)
+    check_call(*tensors, spread(v), mask=mask, backend="hip")
+
+
+def test_a_grid_too_long_for_one_axis_is_folded():
+    assert building.folded_grid(5) == (5, 1)
+    assert building.folded_grid(2**22 + 1) == (2**22, 2)
+    with pytest.raises(attnkit.AttnkitError, match="workgroups"):
+        building.folded_grid(2**31)
+
+
+def run_emulated(arch, *command):
+    environment = os.environ | {"ATTNKIT_EMULATE": arch}
+    result = subprocess.run(
+        [sys.executable, "-m", *command], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
+    return result.stdout
+
+
+def test_the_edge_cases_of_all_backends():
+    arguments = ("tests/ops/test_edge_cases.py", "-k", "hip", "-v", "-p", "no:cacheprovider")
+    assert run_emulated("gfx942", "pytest", *arguments).count("PASSED") > 50
