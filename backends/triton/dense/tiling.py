@@ -16,9 +16,10 @@ _MOST_ACCUMULATORS = 192
 def _slice_width(problem: Problem, dim: int) -> int:
     """`Config.slice_width` for a result of `dim` channels."""
     widest = holdable = 128 if problem.dtype == "float32" else 256
-    cramped = problem.op == "backward" or problem.device.shared_memory < 128 * 1024
-    if chips.dot_precision(problem) == "tf32x3" and cramped:
-        holdable = 64
+    if chips.dot_precision(problem) == "tf32x3":
+        # Held operands stay in shared memory twice over, and backward holds two of them.
+        holdable //= 2 if problem.op == "backward" else 1
+        holdable //= 2 if problem.device.shared_memory < 128 * 1024 else 1
     if max(problem.head_dim, problem.value_dim) <= holdable:
         return 0
     slices = -(-dim // widest)
