@@ -37,6 +37,15 @@ def backends(
     ]
     print_table(("backend", "available", "note"), rows)
     print_line()
-    print_table(support.HEADER, support.rows(listed))
+    # Six columns would wrap every cell of a terminal to a few letters.
+    takes = [
+        (name, op, f"{dtypes} on {chips}\nsizes: {sizes}\nfeatures: {features}")
+        for name, op, chips, dtypes, sizes, features in support.rows(listed)
+    ]
+    print_table(("backend", "op", "takes"), takes)
     print_line()
-    print_table(support.EXCLUSION_HEADER, support.exclusions(listed))
+    gaps = [
+        (name, f"{reason} ({ops}{'' if chips == 'any' else f' on {chips}'})")
+        for name, ops, chips, reason in support.exclusions(listed)
+    ]
+    print_table(("backend", "exception"), gaps)

@@ -31,7 +31,7 @@ def print_line(text: str = "", *, bold: bool = False) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """A terminal gets wrapped cells; a pipe gets one whole line for each row."""
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     console = Console()
     if console.is_terminal:
         columns = (Column(title, overflow="fold") for title in header)
@@ -40,6 +40,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
             table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
         console.print(table)
         return
+    cells = [[cell.replace("\n", "; ") for cell in row] for row in cells]
     widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
     for line in (header, *cells):
         typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())

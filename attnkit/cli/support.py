@@ -1,6 +1,6 @@
 """Capability descriptors in words, for the listing and for the docs' support tables."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from attnkit.dispatch.steering import BackendInfo
 HEADER = ("backend", "op", "chips", "dtypes", "sizes", "features")
 EXCLUSION_HEADER = ("backend", "ops", "chips", "limit")
 
+_FP8_FORMATS = 4
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
@@ -63,12 +64,15 @@ def _limits(capability: Capability) -> tuple[str, str, str]:
     dtypes = _dtypes(capability.dtypes)
     if capability.kv_dtypes:
         dtypes += f"; cache also {_dtypes(capability.kv_dtypes)}"
-    sizes = [f"{name} {_span(span)}" for name, span in capability.sizes.items()]
+    limited: dict[range, list[str]] = {}
+    for name, span in capability.sizes.items():
+        limited.setdefault(span, []).append(name)
+    sizes = [f"{' and '.join(names)} {_span(span)}" for span, names in limited.items()]
     if capability.head_dims is not None:
         dims = (format_head_dims(*pair) for pair in sorted(capability.head_dims))
         sizes.insert(0, f"head dims {', '.join(dims)}")
     if capability.alignment:
-        sizes.append(f"rows contiguous and {capability.alignment}-byte aligned")
+        sizes.append(f"{capability.alignment}-byte aligned rows")
     return _chips(capability.archs), dtypes, "; ".join(sizes) or "any"
 
 
@@ -76,10 +80,10 @@ def _chips(archs: Collection[str]) -> str:
     return "any" if "*" in archs else ", ".join(sorted(archs))
 
 
-def _dtypes(names: Iterable[str]) -> str:
-    return ", ".join(
-        _SHORT_DTYPES.get(name, name.removeprefix("float8_")) for name in sorted(names)
-    )
+def _dtypes(names: Collection[str]) -> str:
+    fp8 = [name.removeprefix("float8_") for name in sorted(names) if name.startswith("float8_")]
+    rest = [_SHORT_DTYPES.get(name, name) for name in sorted(names) if "float8_" not in name]
+    return ", ".join(rest + (["FP8"] if len(fp8) == _FP8_FORMATS else fp8))
 
 
 def _span(span: range) -> str:
