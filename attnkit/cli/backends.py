@@ -39,7 +39,7 @@ def backends(
     print_line()
     # Six columns would wrap every cell of a terminal to a few letters.
     takes = [
-        (name, op, f"{dtypes} on {chips}\nsizes: {sizes}\nfeatures: {features}")
+        (name, op, f"on {chips}: {dtypes}\nsizes: {sizes}\nfeatures: {features}")
         for name, op, chips, dtypes, sizes, features in support.rows(listed)
     ]
     print_table(("backend", "op", "takes"), takes)

@@ -63,7 +63,7 @@ def test_backends(command):
     assert forward["sizes"]["head_dim"].keys() == {"min", "max", "step"}
     lines = [line.split() for line in command("backends --arch cpu").out.splitlines()]
     assert ["cuda", "no"] in [line[:2] for line in lines]
-    assert any(line[:2] == ["cuda", "forward"] and "sm90;" in line for line in lines)
+    assert any(line[:2] == ["cuda", "forward"] and "sm90:" in line for line in lines)
 
 
 def test_the_docs_support_table_is_current(command):

@@ -88,6 +88,17 @@ def test_cached_equals_fresh_across_thresholds_and_policy_changes(
     assert len(slow_paths) < calls / 2
 
 
+@pytest.mark.parametrize("bound", ["min", "max", "above", "below"])
+@pytest.mark.parametrize("edge", ["batch 4", "q_len 4", "kv_len 4", "tiles_per_unit 12.8"])
+def test_cached_equals_fresh_at_each_kind_of_edge(toys, write, slow_paths, edge, bound):
+    fact, value = edge.split()
+    policy = write(f"- {{when: {{{fact}: {{{bound}: {value}}}}}, prefer: tiled}}")
+    # A batch of 4 has exactly 12.8 tiles for each unit.
+    calls = [problem(**{fact.replace("tiles_per_unit", "batch"): size}) for size in range(1, 8)]
+    assert len({assert_cached_equals_fresh(call, policy=policy) for call in calls}) == 2
+    assert len(slow_paths) == 2
+
+
 @pytest.mark.parametrize("arch", ["cpu", "gfx936", "gfx942", "sm80", "sm90"])
 def test_cached_equals_fresh_on_both_sides_of_every_built_in_threshold(arch, monkeypatch):
     for backend in registry.backends().values():
