@@ -1,7 +1,17 @@
 """Mask tensors, for the backends that are written in PyTorch."""
 
+import math
+
 import torch
 from torch import Tensor
+
+HIGHEST_HIDING = {
+    torch.float16: -65504.0,
+    torch.bfloat16: -191.0 * 2**19,
+    torch.float32: -1e8 - 8,
+    torch.float64: math.nextafter(-1e8, -math.inf),
+}
+"""The highest entry that hides its key: the first value below -1e8, or else the lowest there is."""
 
 
 def mask_tile(mask: Tensor, rows: range, keys: range) -> Tensor:
@@ -14,9 +24,4 @@ def mask_tile(mask: Tensor, rows: range, keys: range) -> Tensor:
 
 def hidden_by(mask: Tensor) -> Tensor:
     """True where the mask hides its key."""
-    if mask.dtype == torch.bool:
-        return ~mask
-    if mask.dtype == torch.float16:
-        return mask <= torch.finfo(torch.float16).min
-    # Widened, since bfloat16 would round the limit to a value on the other side of it.
-    return mask.to(torch.promote_types(mask.dtype, torch.float32)) < -1e8
+    return ~mask if mask.dtype == torch.bool else mask <= HIGHEST_HIDING[mask.dtype]

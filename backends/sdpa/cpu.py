@@ -53,7 +53,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, piece: Piece, scale: float) -> tupl
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, piece.causal, attn_mask=bias, scale=scale
     )
-    if int(lse.count_nonzero()) != lse.numel():
+    if not float(lse.abs().min()) > 0:
         _mend_blank_rows(q, k, piece, scale, out, lse)
     if grouped:
         return out.reshape(batch, heads, 1, dim), lse.reshape(batch, heads, 1)
@@ -63,23 +63,23 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, piece: Piece, scale: float) -> tupl
 def _mend_blank_rows(
     q: Tensor, k: Tensor, piece: Piece, scale: float, out: Tensor, lse: Tensor
 ) -> None:
-    """The kernel gives zeros and an LSE of 0 both for an empty row and for one of NaN scores.
-
-    The first key that the row sees, if any, tells those apart from each other and from a true 0.
+    """The kernel may give zeros and an LSE of 0 for a row of NaN scores, as for an empty row, and
+    gives NaN for an empty row with a NaN query. The first key that a row sees tells them apart.
     """
-    batch, head, row = (lse == 0).nonzero(as_tuple=True)
+    batch, head, row = ((lse == 0) | lse.isnan()).nonzero(as_tuple=True)
     key, score = torch.zeros_like(row), torch.zeros_like(row, dtype=lse.dtype)
     if piece.bias is not None:
         first = (piece.bias != -math.inf).view(torch.uint8).argmax(3, keepdim=True)
         key = first.squeeze(3).expand(lse.shape)[batch, head, row]
         score = piece.bias.gather(3, first).squeeze(3).expand(lse.shape)[batch, head, row]
     seen = (score != -math.inf) & ((key <= row) | (not piece.causal))
-    lse[batch[~seen], head[~seen], row[~seen]] = -math.inf
+    empty = batch[~seen], head[~seen], row[~seen]
+    out[empty], lse[empty] = 0, -math.inf
     batch, head, row, key, score = (values[seen] for values in (batch, head, row, key, score))
     keys = k[batch, head // (q.shape[1] // k.shape[1]), key]
     lost = ~(score + scale * (q[batch, head, row].to(lse.dtype) * keys).sum(1)).isfinite()
-    out[batch[lost], head[lost], row[lost]] = math.nan
-    lse[batch[lost], head[lost], row[lost]] = math.nan
+    broken = batch[lost], head[lost], row[lost]
+    out[broken], lse[broken] = math.nan, math.nan
 
 
 def _roundings(q: Tensor, k: Tensor) -> int:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.backends.common.masks import hidden_by, mask_tile
+from attnkit.backends.common.masks import HIGHEST_HIDING, hidden_by, mask_tile
 from attnkit.dispatch.calls import ForwardCall
 
 # A block's bias has at most this many entries, as long as that leaves it the least rows.
@@ -47,11 +47,14 @@ def _sequence(call: ForwardCall, rows: range, keys: range) -> Iterator[Piece]:
         return
     keys = range(max(keys.start, rows[0] + lowest), min(keys.stop, rows.stop + highest))
     mask = call.mask
-    top_left = keys.start - rows.start == highest
-    in_reach = rows[-1] + lowest <= keys.start and (top_left or rows[0] + highest >= keys[-1])
+    causal = rows[0] + highest < keys[-1]
+    in_reach = rows[-1] + lowest <= keys[0] and (not causal or rows[0] + highest == keys[0])
     if in_reach and (mask is None or mask.shape[2] == 1):
         bias = None if mask is None else _bias(call, mask_tile(mask, rows, keys), keys)
-        yield Piece(rows, keys, rows[0] + highest < keys[-1], bias)
+        yield Piece(rows, keys, causal, bias)
+        return
+    if in_reach and mask is not None and _usable(call, mask):
+        yield Piece(rows, keys, causal, mask_tile(mask, rows, keys))
         return
 
     slices = 1 if mask is None else mask.shape[0] * mask.shape[1]
@@ -73,20 +76,36 @@ def _sequence(call: ForwardCall, rows: range, keys: range) -> Iterator[Piece]:
         yield Piece(block, seen, False, bias)
 
 
+def _usable(call: ForwardCall, mask: Tensor) -> bool:
+    """Whether the kernel can read the mask where it is, and takes it to mean the same."""
+    return (
+        mask.dtype in (call.q.dtype, _wide(call))
+        and mask.stride(3) == 1
+        and mask.shape[3] == call.k.shape[2]
+        and float(mask.amin()) > HIGHEST_HIDING[mask.dtype]
+    )
+
+
 def _trimmed(mask: Tensor, rows: range, keys: range) -> range:
     """`keys`, less those at either end that the mask hides from all these rows."""
     tile = mask_tile(mask, rows, keys)
+    if not (hidden_by(tile[..., 0]).all() or hidden_by(tile[..., -1]).all()):
+        return keys
     # Bytes reduce several times faster than bools.
-    most = (tile.view(torch.uint8) if tile.dtype == torch.bool else tile).amax((0, 1, 2))
-    shown = (~hidden_by(most.to(tile.dtype))).expand(len(keys)).nonzero()
+    most = (tile.view(torch.uint8) if tile.dtype == torch.bool else tile).amax(2).amax((0, 1))
+    shown = (~hidden_by(most.to(tile.dtype))).nonzero()
     return keys[int(shown[0]) : int(shown[-1]) + 1] if len(shown) else range(0)
 
 
+def _wide(call: ForwardCall) -> torch.dtype:
+    return torch.float64 if call.q.dtype == torch.float64 else torch.float32
+
+
 def _bias(call: ForwardCall, tile: Tensor, keys: range) -> Tensor:
-    dtype = torch.promote_types(call.q.dtype, torch.float32)
     if tile.dtype == torch.bool:
         # 1 - 1/x is 0 for True and -inf for False, and unlike `where` it is vectorised.
-        bias = tile.view(torch.uint8).to(dtype).reciprocal_().neg_().add_(1)
+        bias = tile.view(torch.uint8).to(_wide(call)).reciprocal_().neg_().add_(1)
     else:
-        bias = tile.to(dtype).masked_fill(hidden_by(tile), -math.inf)
+        bias = torch.threshold(tile, HIGHEST_HIDING[tile.dtype], -math.inf)
+        bias = bias if bias.dtype == call.q.dtype else bias.to(_wide(call))
     return bias.expand(-1, -1, -1, len(keys)).contiguous()

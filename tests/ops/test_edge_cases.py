@@ -57,6 +57,15 @@ def test_a_row_that_the_mask_hides_whole(backend, hidden):
     assert_empty_rows(results(backend, q=q, k=k, v=v, mask=mask), 4)
 
 
+def test_a_nan_query_in_a_row_that_sees_nothing(backend):
+    q, k, v = qkv(20, 40)
+    mask = normal(20, 40) > -1
+    q[:, :, 4], mask[4] = math.nan, False
+    skip_unless_claimed(backend, q, k, v, mask, return_lse=True)
+    out, lse = attnkit.attention(q, k, v, mask, return_lse=True, backend=backend)
+    assert_empty_rows({"out": out, "lse": lse}, 4)
+
+
 def test_the_lowest_float16_hides_and_the_next_value_does_not(backend):
     q, k, v = qkv(20, 13, dtype=torch.float16)
     mask = torch.zeros(20, 13, dtype=torch.float16, device=DEVICE)

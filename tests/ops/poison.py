@@ -1,0 +1,36 @@
+"""Makes unwritten output and stray writes visible."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+ALLOCATORS = (
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+)
+GUARD = 1024
+
+
+class Poisoned(TorchDispatchMode):
+    """Every uninitialised tensor is all ones (NaN, or -1), between two bands of the same."""
+
+    def __init__(self):
+        super().__init__()
+        self.buffers = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket not in ALLOCATORS or result.is_meta or not result.numel():
+            return result
+        size = result.untyped_storage().nbytes()
+        buffer = torch.full((size + 2 * GUARD,), 255, dtype=torch.uint8, device=result.device)
+        self.buffers.append(buffer)
+        start = GUARD // result.itemsize
+        return result.set_(buffer.untyped_storage(), start, result.shape, result.stride())
+
+    def assert_bands_intact(self):
+        for buffer in self.buffers:
+            assert (torch.cat([buffer[:GUARD], buffer[-GUARD:]]) == 255).all(), "a stray write"
