@@ -13,6 +13,7 @@ import pytest
 import attnkit
 from attnkit.backends.hip import backend
 from attnkit.backends.hip.chips import ARCHS, FP8, HALVES, NATIVE_FP8
+from attnkit.backends.hip.dense import backward
 from attnkit.backends.hip.dense.variants import tilings
 from attnkit.backends.hip.emulator import recording
 from attnkit.dispatch.device import describe_device
@@ -83,6 +84,7 @@ def traits(item):
         anywhere += [("lacks", name) for name in OPTIONAL_FEATURES if name not in case.features]
         anywhere += [(name, case.knobs.get("backward")) for name in case.features]
         anywhere += [(tiling.route, tiling.fused, tiling.slices)]
+        anywhere += [("gqa" in case.features, tiling.fused, case.seed % 2)]
     return [(kind, arch, trait) for trait in on_each_chip] + [(kind, trait) for trait in anywhere]
 
 
@@ -97,6 +99,8 @@ def pytest_generate_tests(metafunc):
 def test_case(arch, case, request, monkeypatch):
     if request.config.option.exhaustive:  # the check would double the time
         monkeypatch.setattr(backend, "needs_first_use_check", lambda device: False)
+    if case.seed % 2:  # as on a grid that fills the chip
+        monkeypatch.setattr(backward, "head_copies", lambda *sizes: 1)
     with emulating(arch), recording() as runs:
         decision = attnkit.explain(**make_arguments(case, case.shapes[0], "cpu"), op=case.op)
         assert (decision.backend, decision.knobs) == ("hip", case.knobs)

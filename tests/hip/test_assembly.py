@@ -88,7 +88,7 @@ def test_the_checks_can_fail():
 
 def test_a_kernel_that_spills_says_so(caplog):
     case = Case(head_dim=512, value_dim=512)
-    knobs = {"block_m": 256, "block_n": 32, "prefetch": True, "schedule": "tiles"}
+    knobs = {"block_m": 128, "block_n": 32, "prefetch": True, "schedule": "tiles"}
     (tiling,) = tilings(case.problem(describe_device("gfx942")), knobs)
     assert not tiling.fits
     assert compile_tiled(tiling, knobs).resources.scratch_bytes > 0

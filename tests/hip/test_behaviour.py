@@ -1,5 +1,6 @@
 """What the generated cases cannot show: skipped work, long sums, dropout's bits, bad offsets."""
 
+import json
 import math
 import os
 import subprocess
@@ -9,8 +10,9 @@ import pytest
 import torch
 
 import attnkit
-from attnkit.backends.hip import building
+from attnkit.backends.hip import OPS, building
 from attnkit.backends.hip.chips import ARCHS, NATIVE_FP8
+from attnkit.backends.hip.dense import backward, masks
 from attnkit.backends.hip.emulator import recording
 from attnkit.dispatch.calls import BackwardCall, ForwardCall
 from attnkit.dispatch.device import describe_device
@@ -208,11 +210,36 @@ def test_offsets_past_32_bits(gfx942):
     check_call(*tensors, spread(v), mask=mask, backend="hip")
 
 
-def test_a_grid_too_long_for_one_axis_is_folded():
+def test_a_grid_too_long_for_one_axis_is_folded(monkeypatch):
     assert building.folded_grid(5) == (5, 1)
     assert building.folded_grid(2**22 + 1) == (2**22, 2)
     with pytest.raises(attnkit.AttnkitError, match="workgroups"):
         building.folded_grid(2**31)
+    # Only the first workgroups of that grid's two rows run.
+    monkeypatch.setattr(masks, "folded_grid", lambda count: (2, 2))
+    mask = torch.ones(2**22 + 1, 1, 1, 1, dtype=torch.bool)
+    mask[-1] = False
+    cells = masks.scan_mask(mask, describe_device("gfx942", emulated=True)).flatten()
+    assert cells[[0, 1, -1]].tolist() == [1, 1, 2]
+
+
+@pytest.mark.parametrize(("workgroups", "copies"), [(304, 1), (160, 2), (80, 6), (1, 6)])
+def test_few_kv_heads_are_shared_out_until_the_chip_is_full(workgroups, copies):
+    assert backward.head_copies(6, workgroups, 304) == copies
+
+
+def test_a_group_shared_out_in_part(gfx942, monkeypatch):
+    monkeypatch.setattr(backward, "head_copies", lambda *sizes: 2)
+    q = qkv(40, 70, 32, heads=12, grad=True)[0]
+    check_call(q, *qkv(40, 70, 32, heads=2, grad=True)[1:], causal=True, backend="hip")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_one_plan_takes_masks_of_any_float_dtype(gfx942, dtype):
+    for keys in (128, 77):  # with and without vector loads
+        mask = torch.randn(20, keys, generator=torch.Generator().manual_seed(0)).to(dtype)
+        mask[3], mask[5, :70] = torch.finfo(dtype).min, -math.inf
+        check_call(*qkv(20, keys, 32), mask=mask, return_lse=True, backend="hip")
 
 
 def run_emulated(arch, *command):
@@ -227,3 +254,10 @@ def run_emulated(arch, *command):
 def test_the_edge_cases_of_all_backends():
     arguments = ("tests/ops/test_edge_cases.py", "-k", "hip", "-v", "-p", "no:cacheprovider")
     assert run_emulated("gfx942", "pytest", *arguments).count("PASSED") > 50
+
+
+def test_selftest():
+    command = ("selftest", "--backend", "hip", "--cases", "1", "--json")
+    report = json.loads(run_emulated("gfx950", "attnkit", *command))
+    assert report["passed"]
+    assert {row["op"]: row["passed"] for row in report["results"]} == dict.fromkeys(OPS, 1)

@@ -14,15 +14,21 @@ from attnkit.backends.hip.dense.tiling import stored_dims
 from attnkit.backends.hip.dense.variants import tilings
 from attnkit.backends.hip.launch import Launcher
 from attnkit.dispatch.backend import Knobs
-from attnkit.dispatch.calls import BackwardCall, Gradients
+from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.problem import Problem
 
 _ROWS_PER_WORKGROUP = 64  # of row_terms.hip
 
 
+def head_copies(group: int, workgroups: int, units: int) -> int:
+    """Among how many workgroups to divide a KV head's query heads, so that no unit stays idle."""
+    divisors = (copies for copies in range(1, group) if group % copies == 0)
+    return next((copies for copies in divisors if copies * workgroups >= units), group)
+
+
 class Backward:
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
-        self._problem = problem
+        self._problem, self._block_n = problem, int(knobs["block_n"])
         self._head_dim, self._value_dim = stored_dims(problem)
         self._keys, *rest = (TiledKernel(tiling, knobs) for tiling in tilings(problem, knobs))
         self._queries = rest[0] if rest else None
@@ -33,15 +39,14 @@ class Backward:
     def __call__(self, call: BackwardCall) -> Gradients:
         call, undo = amplify(call) if flushes_denormals(self._problem) else (call, None)
         forward, shared = call.forward, self._shared_arguments(call) | {"undo": undo}
-        d_q, d_k, d_v = (torch.empty_like(x) for x in (forward.q, forward.k, forward.v))
-        keys, values = writable(d_k, self._head_dim), writable(d_v, self._value_dim)
+        d_q = torch.empty_like(forward.q)
         sums = d_mask = None
         if self._queries is None:
             sums = d_q.new_zeros((*d_q.shape[:3], self._head_dim), dtype=torch.float32)
         if forward.mask is not None and "mask_grad" in self._problem.features:
             d_mask = forward.mask.new_zeros(forward.mask.shape, dtype=torch.float32)
-        results = {"d_k": as_rows(keys), "d_v": as_rows(values), "d_q_sums": as_rows(sums)}
-        self._keys(forward, shared | results | {"d_mask": as_strided(d_mask)})
+        atomics = {"d_q_sums": as_rows(sums), "d_mask": as_strided(d_mask)}
+        d_k, d_v = self._run_keys(forward, shared | atomics)
         if self._queries is not None:
             queries = writable(d_q, self._head_dim)
             self._queries(forward, shared | {"d_q": as_rows(queries)})
@@ -51,7 +56,18 @@ class Backward:
             torch.mul(sums[..., : d_q.shape[3]], factor, out=d_q)
         if forward.mask is not None and d_mask is not None:
             d_mask = d_mask.to(forward.mask.dtype)
-        return Gradients(q=d_q, k=deliver(keys, d_k), v=deliver(values, d_v), mask=d_mask)
+        return Gradients(q=d_q, k=d_k, v=d_v, mask=d_mask)
+
+    def _run_keys(self, call: ForwardCall, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        batch, kv_heads, length, _ = call.k.shape
+        workgroups = batch * kv_heads * -(-length // self._block_n)
+        copies = head_copies(arguments["group"], workgroups, self._problem.device.units)
+        d_k, d_v = torch.empty_like(call.k), torch.empty_like(call.v)
+        keys, values = writable(d_k, self._head_dim, copies), writable(d_v, self._value_dim, copies)
+        heads = {"kv_heads": kv_heads * copies, "group": arguments["group"] // copies}
+        results = {"copies": copies, "d_k": as_rows(keys), "d_v": as_rows(values)}
+        self._keys(call, arguments | heads | results)
+        return deliver(keys, d_k), deliver(values, d_v)
 
     def _shared_arguments(self, call: BackwardCall) -> dict[str, Any]:
         """The fields of `Backward` in csrc/hip/dense/gradients.h, less `order` and `undo`."""

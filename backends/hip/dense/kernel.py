@@ -100,10 +100,10 @@ class TiledKernel:
             self._launcher("u8")
 
     def __call__(self, call: ForwardCall, arguments: dict[str, Any]) -> None:
-        held, streamed = call.q, call.k
+        held, streamed, heads = call.q, call.k, arguments["heads"]
         if self._tiling.role == "backward_keys":
-            held, streamed = streamed, held
-        batch, heads, length, _ = held.shape
+            held, streamed, heads = streamed, held, arguments["kv_heads"]
+        batch, _, length, _ = held.shape
         tiles = -(-length // self._tiling.held)
         if call.cu_seqlens_q is not None:
             tiles = length // self._tiling.held + arguments["sequences"] + 2

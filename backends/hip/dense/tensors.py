@@ -24,14 +24,21 @@ def readable(x: Tensor, channels: int) -> Tensor:
     return copy
 
 
-def writable(x: Tensor, channels: int) -> Tensor:
-    """`x`, or a stand-in that a kernel can write and `deliver` copies to it."""
-    return x if _is_addressable(x, channels) else x.new_empty((*x.shape[:3], channels))
+def writable(x: Tensor, channels: int, copies: int = 1) -> Tensor:
+    """`x`, or a stand-in that a kernel can write, with `copies` heads for each of `x`."""
+    if copies == 1 and _is_addressable(x, channels):
+        return x
+    batch, heads, length, _ = x.shape
+    return x.new_empty((batch, heads * copies, length, channels))
 
 
 def deliver(written: Tensor, x: Tensor) -> Tensor:
-    """`x`, with what a kernel wrote to `writable(x)`."""
-    return x if written is x else x.copy_(written[..., : x.shape[3]])
+    """`x`, with what a kernel wrote to `writable(x)`, summed over the copies."""
+    if written is x:
+        return x
+    if written.shape[1] > x.shape[1]:
+        written = written.unflatten(1, (x.shape[1], -1)).sum(2)
+    return x.copy_(written[..., : x.shape[3]])
 
 
 def as_rows(x: Tensor | None) -> Argument:

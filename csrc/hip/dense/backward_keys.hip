@@ -23,6 +23,7 @@ constexpr int kLdsBytes = kStreamBytes + (kFused && !kOverlay ? Fused::kLdsBytes
 static_assert(!kOverlay || kRoute != Route::kDirect);
 
 struct KeysParams : Backward {
+  u32 copies; // how often `kv_heads`, d_k and d_v count each KV head, each time for a smaller group
   Tensor<Output> d_k, d_v;
   Tensor<float> d_q_sums; // zeroed, and still to be multiplied by `dot_scale` and `factor()`
   Strided<float> d_mask;  // zeroed
@@ -65,6 +66,7 @@ DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &he
   const auto q = p.q.rows<kHeadDim>(work.queries, head);
   const auto d_out = p.d_out.rows<kValueDim>(work.queries, head);
   const Scoring scoring(p, work, head);
+  const float mask_factor = kMaskGrad ? scoring.mask_scale() * p.factor() : 0.0f;
 
   StreamPair<HeadStream, ValueStream> streams(lds);
   Walk walk(p, work, head);
@@ -88,7 +90,7 @@ DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &he
         [&](int, int part) { return delta[0][part]; },
         [&](const Scores &d_scores) {
           if (kMaskGrad && slice_index() == 0)
-            add_mask_gradient(p, work, head, step, d_scores, scoring.mask_scale() * p.factor());
+            add_mask_gradient(p, work, head, step, d_scores, mask_factor);
         });
     for_each_quad([&](int block, int part) { s[block][part] *= kLift; });
     const auto weights = to_operand<Input>(s), d_dots = to_operand<Input>(d);
@@ -106,9 +108,9 @@ DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &he
 }
 
 DEVICE void backpropagate(const KeysParams &p, const Keys &work, LdsPointer lds) {
-  const auto k = p.k.rows<kHeadDim>(work.keys, work.head);
-  Held held{load_held<kHeadWidth>(k, work.first),
-            load_held<kValueWidth>(p.v.rows<kValueDim>(work.keys, work.head), work.first),
+  const auto k = p.k.rows<kHeadDim>(work.keys, work.head / p.copies);
+  const auto v = p.v.rows<kValueDim>(work.keys, work.head / p.copies);
+  Held held{load_held<kHeadWidth>(k, work.first), load_held<kValueWidth>(v, work.first),
             Fused(lds + (kOverlay ? 0 : kStreamBytes), slice_index() * kHeadSlice)};
   if constexpr (kFused)
     held.fused.load_keys(k, work.first);
