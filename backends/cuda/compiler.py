@@ -1,7 +1,7 @@
 """Specialises a kernel's source and compiles it with NVRTC, through the disk cache."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from attnkit.backends.common.sources import read_sources
@@ -10,7 +10,12 @@ from attnkit.backends.cuda.wgmma import wgmma_source
 from attnkit.dispatch.disk_cache import cached
 from attnkit.errors import CompileError
 
-ELEMENTS = {"float16": "Float16", "bfloat16": "BFloat16"}
+ELEMENTS = {
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    "float8_e4m3fn": "Float8E4m3",
+    "float8_e5m2": "Float8E5m2",
+}
 
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "-default-device", "--ptxas-options=-v")
 
@@ -23,6 +28,8 @@ class Program:
     dtype: str
     constants: Mapping[str, int | bool]
     """In Python's spelling: `head_dim` becomes `Config::kHeadDim`."""
+    formats: Mapping[str, str] = field(default_factory=dict)
+    """Dtypes beside `Config::Element`, which is `dtype`: `page` becomes `Config::Page`."""
     matmul_widths: Sequence[int] = ()
     structs: Sequence[Struct] = ()
     """The parameters that the host packs. The compile fails if their layout differs."""
@@ -34,6 +41,8 @@ class Program:
             f"k{name.title().replace('_', '')} = {str(value).lower()};\n"
             for name, value in self.constants.items()
         )
+        for name, dtype in self.formats.items():
+            members += f"  using {name.title()} = {ELEMENTS[dtype]};\n"
         return (
             '#include "cuda/hopper.cuh"\nnamespace attnkit {\n'
             f"struct Config {{\n  using Element = {element};\n{members}}};\n"

@@ -38,7 +38,7 @@ struct Shared {
   [[no_unique_address]] Buffers<FusedGradient::Room, Config::kFused> fused;
   RowPair rows[kStages][kStreamed / 2];
   Step steps[kStages];
-  WorkQueue queue;
+  WorkQueue<Work> queue;
   Pipeline<1> own_pipeline;
   Pipeline<kStages> pipeline;
   Pipeline<2> fused_pipeline;

@@ -24,7 +24,7 @@ struct Shared {
   SharedTile<Config::kStreamedRows, Config::kHeadDim> k[kStages];
   SharedTile<Config::kStreamedRows, Config::kValueDim> v[kStages];
   Step steps[kStages];
-  WorkQueue queue;
+  WorkQueue<Work> queue;
   Pipeline<1> q_pipeline;
   Pipeline<kStages> k_pipeline, v_pipeline;
 };

@@ -32,6 +32,21 @@ struct BFloat16 {
   DEVICE static float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 };
 
+// An 8-bit float. float16 holds each of its values exactly.
+template <bool kE5m2> struct Float8 {
+  // The float16 pair of two bytes.
+  DEVICE static u32 widen_pair(u16 bytes) {
+    u32 pair;
+    if constexpr (kE5m2)
+      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    else
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    return pair;
+  }
+};
+using Float8E4m3 = Float8<false>;
+using Float8E5m2 = Float8<true>;
+
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // Tells the compiler that all lanes hold this value, so that it can use uniform registers.

@@ -47,6 +47,38 @@ template <int kStages> struct Pipeline {
   }
 };
 
+// Two deep, so that the producer prepares a tile while the consumers finish the last. A
+// `Work` starts with its number of `steps`.
+template <class Work> struct WorkQueue {
+  Work works[2];
+  Pipeline<2> pipeline;
+
+  DEVICE const Work &push(Cursor<2> &at, const Work &work) {
+    Barrier &full = pipeline.acquire(at);
+    Work &slot = works[at.stage()];
+    if (elect_one()) {
+      slot = work;
+      full.arrive();
+    }
+    __syncwarp();
+    at.advance();
+    return slot;
+  }
+  DEVICE void close(Cursor<2> &at) { push(at, Work{-1}); }
+
+  // Consumers leave the `Work` in shared memory: registers are dearer than the rare look-up.
+  template <class Visit> DEVICE void drain(Visit visit) {
+    for (Cursor<2> at;; at.advance()) {
+      pipeline.wait(at);
+      const int steps = uniform(works[at.stage()].steps);
+      if (steps < 0)
+        return;
+      visit(works[at.stage()], steps);
+      pipeline.release(at);
+    }
+  }
+};
+
 // Warpgroups issue their matmuls in turn, so that one's softmax runs beside another's matmuls.
 template <int kGroups> class Turns {
 public:

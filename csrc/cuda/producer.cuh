@@ -95,37 +95,6 @@ private:
   int head_, first_mask_tile_;
 };
 
-// Two deep, so that the producer prepares a tile while the consumers finish the last.
-struct WorkQueue {
-  Work works[2];
-  Pipeline<2> pipeline;
-
-  DEVICE const Work &push(Cursor<2> &at, const Work &work) {
-    Barrier &full = pipeline.acquire(at);
-    Work &slot = works[at.stage()];
-    if (elect_one()) {
-      slot = work;
-      full.arrive();
-    }
-    __syncwarp();
-    at.advance();
-    return slot;
-  }
-  DEVICE void close(Cursor<2> &at) { push(at, Work{-1}); }
-
-  // Consumers leave the `Work` in shared memory: registers are dearer than the rare look-up.
-  template <class Visit> DEVICE void drain(Visit visit) {
-    for (Cursor<2> at;; at.advance()) {
-      pipeline.wait(at);
-      const int steps = uniform(works[at.stage()].steps);
-      if (steps < 0)
-        return;
-      visit(works[at.stage()], steps);
-      pipeline.release(at);
-    }
-  }
-};
-
 // Starts copying rows from `first` on of a sequence. Rows past its end arrive as zeros: a packed
 // tensor's map has a row axis one tile long and steps by tokens on its batch axis, so the box can
 // be slid until the next sequence's rows fall outside the map.
