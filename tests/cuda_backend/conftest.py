@@ -1,0 +1,14 @@
+import shutil
+
+import pytest
+
+from tests.cuda_backend.simulator import simulated
+
+
+@pytest.fixture
+def simulator(tmp_path_factory):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    with simulated(tmp_path_factory.getbasetemp() / "simulated-kernels") as running:
+        yield running

@@ -1,0 +1,224 @@
+// csrc/cuda/hopper.cuh for the CPU, after the PTX manual. A matmul reads shared memory only when it
+// is waited for, and a copy spoils its destination when it starts, so that early use shows.
+#pragma once
+#include "builtins.h"
+#include "common/platform.h"
+
+#define PARAMETER const
+
+namespace attnkit {
+
+constexpr u32 kAllLanes = 0xffffffffu;
+constexpr int kGroupThreads = 128;
+
+struct Float16 {
+  static u32 round(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
+  static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
+  static float widen(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+};
+
+struct BFloat16 {
+  static u32 round(float x) {
+    const u32 bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
+  static float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+};
+
+template <bool kE5m2> struct Float8 {
+  static float widen(u8 bits) {
+    if (kE5m2)
+      return Float16::widen(bits << 8);
+    const float size = (bits & 0x7f) == 0x7f ? __builtin_nanf("") : Float16::widen(bits % 128 << 7);
+    return bits & 0x80 ? -256 * size : 256 * size;
+  }
+  static u32 widen_pair(u16 bytes) { return Float16::pack(widen(bytes), widen(bytes >> 8)); }
+};
+using Float8E4m3 = Float8<false>;
+using Float8E5m2 = Float8<true>;
+
+inline int lane_index() { return threadIdx.x % 32; }
+inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+inline bool elect_one() { return __syncwarp(), lane_index() == 0; }
+
+inline u32 shared_address(const void *pointer) {
+  return static_cast<const u8 *>(pointer) - machine::shared_memory + machine::kSharedBase;
+}
+template <class Layout> Layout &dynamic_shared() {
+  return *reinterpret_cast<Layout *>(machine::shared_at(machine::kSharedBase, sizeof(Layout)));
+}
+inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
+
+inline void fence_async_proxy() {}
+template <int> void grow_registers() {}
+template <int> void shrink_registers() {}
+inline void named_barrier_wait(int id, int threads) { machine::barrier(id, threads, true); }
+inline void named_barrier_arrive(int id, int threads) { machine::barrier(id, threads, false); }
+
+struct alignas(8) Barrier {
+  u8 phase;
+  u32 arrivals : 12, missing : 12;
+  int bytes;
+
+  void init(int count) { *this = {0, u32(count), u32(count), 0}; }
+  void arrive() { arrive_expecting(0); }
+  void arrive_expecting(int more) {
+    if (!missing)
+      machine::fault("too many arrivals at a barrier");
+    --missing;
+    receive(-more);
+  }
+  void receive(int landed) {
+    bytes -= landed;
+    if (!missing && !bytes)
+      phase ^= 1, missing = arrivals;
+  }
+  void wait(u32 parity) { machine::sleep_while(phase, parity), __syncwarp(); }
+};
+
+// simulator/__init__.py fills this in. Axes run from batch to channel.
+struct alignas(64) TensorMap {
+  const u8 *data;
+  i64 element_bytes, box_rows, shape[4], strides[4];
+
+  void prefetch() const {}
+  void load(void *destination, Barrier &done, int channel, int row, int head, int batch) const {
+    const u32 start = shared_address(destination), bytes = box_rows * 128;
+    if (start % 1024)
+      machine::fault("a swizzled box that is not aligned");
+    __builtin_memset(machine::shared_at(start, bytes), 0xff, bytes);
+    machine::defer(machine::kAnyTime, [=, *this, &done] {
+      for (u32 byte = 0; byte < bytes; byte += element_bytes) {
+        const i64 at[4] = {batch, head, row + i64(byte / 128),
+                           channel + byte % 128 / element_bytes};
+        bool inside = true;
+        i64 index = 0;
+        for (int axis = 0; axis < 4; ++axis)
+          inside &= at[axis] >= 0 && at[axis] < shape[axis], index += at[axis] * strides[axis];
+        u8 *element = machine::shared_memory + swizzled(start + byte) - machine::kSharedBase;
+        for (int i = 0; i < element_bytes; ++i)
+          element[i] = inside ? data[index * element_bytes + i] : 0;
+      }
+      done.receive(bytes);
+    });
+  }
+};
+
+inline void check_bulk(const void *a, const void *b, int bytes) {
+  if ((u64(a) | u64(b) | bytes) % 16)
+    machine::fault("a bulk copy that is not aligned");
+}
+
+inline void bulk_load(void *destination, const void *source, int bytes, Barrier &done) {
+  check_bulk(destination, source, bytes);
+  __builtin_memset(destination, 0xff, bytes);
+  machine::defer(machine::kAnyTime, [=, &done] {
+    __builtin_memcpy(destination, source, bytes);
+    done.receive(bytes);
+  });
+}
+
+inline void bulk_add(void *destination, const void *source, int bytes) {
+  check_bulk(destination, source, bytes);
+  machine::defer(machine::kBulkStores, [=] {
+    for (int i = 0; i < bytes / 4; ++i)
+      static_cast<float *>(destination)[i] += static_cast<const float *>(source)[i];
+  });
+  machine::commit(machine::kBulkStores);
+}
+inline void wait_until_bulk_sources_are_read() { machine::complete(machine::kBulkStores, 0); }
+
+inline void atomic_add(float4 *sum, float4 x) {
+  *sum = {sum->x + x.x, sum->y + x.y, sum->z + x.z, sum->w + x.w};
+}
+
+// Lanes 8i to 8i + 7 name the rows of matrix i. Each lane holds one word of each matrix.
+inline u32 &matrix_word(machine::Lanes<u32> rows, int matrix) {
+  const u32 row = rows[matrix * 8 + lane_index() / 4];
+  return reinterpret_cast<u32 *>(machine::shared_at(row, 16))[lane_index() % 4];
+}
+inline void load_matrices(u32 (&x)[4], u32 address) {
+  const auto rows = machine::all_lanes(address);
+  for (int i = 0; i < 4; ++i)
+    x[i] = matrix_word(rows, i);
+}
+inline void store_matrices(u32 address, const u32 (&x)[4]) {
+  const auto rows = machine::all_lanes(address);
+  for (int i = 0; i < 4; ++i)
+    matrix_word(rows, i) = x[i];
+}
+
+// The 16 summed elements of one row of A or column of B.
+struct Line {
+  float at[16];
+};
+
+template <class Element> Line read_line(u64 descriptor, bool transposed, u32 index) {
+  const u32 start = descriptor % 0x4000 * 16, leading = (descriptor >> 16) % 0x4000 * 16;
+  const u32 stride = (descriptor >> 32) % 0x4000 * 16;
+  if (descriptor >> 62 != 1)
+    machine::fault("only the 128-byte swizzle is simulated");
+  const auto address = [&](u32 k) {
+    return swizzled(transposed ? start + index / 64 * leading + index % 64 * 2 + k / 8 * stride +
+                                     k % 8 * 128
+                               : start + index / 8 * stride + index % 8 * 128 + k * 2);
+  };
+  const u8 *base = machine::shared_at(address(15), 2) - address(15);
+  Line line;
+  for (u32 k = 0; k < 16; ++k)
+    line.at[k] = Element::widen(*reinterpret_cast<const u16 *>(base + address(k)));
+  return line;
+}
+
+template <class Element, int kColumns> struct Wgmma {
+  template <bool kTransposeA, bool kTransposeB>
+  static void run(float (&d)[kColumns / 2], u64 a, u64 b, bool add) {
+    const u32 row = threadIdx.x % 128 / 32 * 16 + lane_index() / 4;
+    machine::defer(machine::kMatmuls, [=, &d] {
+      const Line rows[2] = {read_line<Element>(a, kTransposeA, row),
+                            read_line<Element>(a, kTransposeA, row + 8)};
+      multiply(d, rows, b, kTransposeB, add);
+    });
+  }
+
+  template <bool kTransposeB>
+  static void run(float (&d)[kColumns / 2], const u32 (&a)[4], u64 b, bool add) {
+    const uint4 issued{a[0], a[1], a[2], a[3]};
+    const auto lanes = machine::all_lanes(issued);
+    Line rows[2];
+    for (int k = 0; k < 16; ++k) {
+      const uint4 words = lanes[lane_index() / 4 * 4 + k % 8 / 2];
+      rows[0].at[k] = Element::widen((k < 8 ? words.x : words.z) >> k % 2 * 16);
+      rows[1].at[k] = Element::widen((k < 8 ? words.y : words.w) >> k % 2 * 16);
+    }
+    machine::defer(machine::kMatmuls, [=, &d, &a] {
+      if (__builtin_memcmp(a, &issued, sizeof issued))
+        machine::fault("a matmul's registers changed while it ran");
+      multiply(d, rows, b, kTransposeB, add);
+    });
+  }
+
+private:
+  static void multiply(float *d, const Line (&rows)[2], u64 b, bool transposed, bool add) {
+    for (int slot = 0; slot < kColumns / 4; ++slot) {
+      const u32 index = slot / 2 * 8 + threadIdx.x % 4 * 2 + slot % 2;
+      const Line column = read_line<Element>(b, transposed, index);
+      for (int half = 0; half < 2; ++half) {
+        float &result = d[slot / 2 * 4 + half * 2 + slot % 2], sum = 0.0f;
+        for (int k = 0; k < 16; ++k)
+          sum += rows[half].at[k] * column.at[k];
+        result = add ? result + sum : sum;
+      }
+    }
+  }
+};
+
+inline void begin_matmuls() {}
+inline void commit_matmuls() { machine::commit(machine::kMatmuls); }
+template <int kPending> void wait_for_matmuls() {
+  machine::complete(machine::kMatmuls, kPending);
+  __syncwarp();
+}
+
+} // namespace attnkit

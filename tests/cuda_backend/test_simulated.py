@@ -1,0 +1,53 @@
+"""The dense Hopper kernels' logic, on the CPU simulator."""
+
+import pytest
+import torch
+
+from attnkit import KernelError, attention
+from attnkit.backends.cuda import backend
+from attnkit.testing import AccuracyError, Case, Shape, cases, check_call, check_case
+from tests.cuda_backend.simulator import DEVICE
+
+SHAPES = (Shape(1, 140, 275), Shape(1, 200, 77))
+MANY_TILES = Case(backend="cuda", shapes=(Shape(1, 100, 900),))
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        everything = metafunc.config.getoption("--exhaustive")
+        generated = [
+            case
+            for op in ("forward", "backward")
+            for case in cases(backend, DEVICE, op, shapes=SHAPES)[:: 1 if everything else 2]
+        ]
+        metafunc.parametrize("case", generated, ids=lambda case: case.id)
+
+
+def test_generated_case(simulator, case):
+    check_case(case)
+
+
+def test_empty_mask_tiles_are_never_loaded(simulator):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 1, rows, 64).bfloat16() for rows in (100, 400, 400))
+    mask = torch.rand(100, 400) < 0.5
+    mask[:, :128], mask[:, 128:256] = True, False
+    check_call(q, k, v, mask=mask, backend="cuda")
+    # Only a kernel that skips the tile can get past values like these.
+    v[:, :, 128:256] = torch.nan
+    assert attention(q, k, v, mask, backend="cuda").isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("line", "replacement", "error"),
+    [
+        ("shared_.k_pipeline.release(k_at_);", "", "deadlock"),
+        ("shared_.k_pipeline.wait(k_at_);", "", None),
+        ("finish_matmuls<0>(out);", "finish_matmuls<1>(out);", None),
+    ],
+    ids=["no release", "no wait for a copy", "no wait for a matmul"],
+)
+def test_the_simulator_catches_a_broken_kernel(simulator, line, replacement, error):
+    simulator.edit = lambda path, text: text.replace(line, replacement)
+    with pytest.raises((KernelError, AccuracyError), match=error):
+        check_case(MANY_TILES)
