@@ -53,9 +53,11 @@ DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float fast_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
-// This form saturates to 1 or -1 where the exponential overflows or vanishes.
+// This form saturates to 1 or -1 where the exponential overflows or vanishes. Near 0 it cancels,
+// and x itself is closer.
 DEVICE float fast_tanh(float x) {
-  return 1.0f - 2.0f * fast_reciprocal(fast_exp2(2.0f * kLog2E * x) + 1.0f);
+  const float far = 1.0f - 2.0f * fast_reciprocal(fast_exp2(2.0f * kLog2E * x) + 1.0f);
+  return fast_abs(x) < 0x1p-7f ? x : far;
 }
 
 #endif
