@@ -7,8 +7,9 @@ namespace attnkit {
 
 // T is the type of the values. A score times `unit` is a logarithm to base 2.
 template <class T, int kBlocks, int kValueDim> class OnlineSoftmax {
-  // Weights may pass 1 by 2^kSlack before anything is rescaled. Where small ones would vanish,
-  // all are 2^kLift too large. The two share T's range.
+  // Weights are measured from a base, at which they are 1. Where small ones would vanish, it lies
+  // kLift below the maximum. It moves once the maximum has grown by kSlack. The two share T's
+  // range.
   static constexpr float kSlack = sizeof(T) == 1 ? 0 : kFlushes<T> ? 4 : 8;
   static constexpr float kLift = sizeof(T) == 1 ? 7 : kFlushes<T> ? 10 : 0;
 
@@ -36,7 +37,7 @@ public:
                         float margin) const {
     bool below = true;
     UNROLL for (int block = 0; block < kBlocks; block++) {
-      below &= peaks[block] < rows_[block].max + margin;
+      below &= peaks[block] - rows_[block].max < margin + lift(rows_[block].max);
     }
     if (ballot(!below))
       return false;
@@ -50,36 +51,37 @@ public:
   DEVICE void weigh(Registers<Quad, kBlocks, kParts> &scores, Peaks peaks, float unit) {
     bool grown = false;
     UNROLL for (int block = 0; block < kBlocks; block++) {
-      grown |= peaks[block] > rows_[block].max + kSlack;
+      grown |= peaks[block] - rows_[block].max > kLift + kSlack;
     }
     if (__builtin_expect(ballot(grown) != 0, false)) {
       UNROLL for (int block = 0; block < kBlocks; block++) {
-        const float factor = rows_[block].raise(line_max(peaks[block]));
+        const float peak = line_max(peaks[block]);
+        const float factor = rows_[block].raise(peak - lift(peak));
         UNROLL for (Quad &sum : output.parts[block]) { sum *= factor; }
       }
     }
     UNROLL for (int block = 0; block < kBlocks; block++) {
-      const float shift = kLift - rows_[block].base();
+      const float base = rows_[block].base();
       Vector<float, 2> sum = -0.0f;
       UNROLL for (Quad &x : scores.parts[block]) {
-        x = fast_exp2(x * unit + shift);
+        x = fast_exp2(x * unit - base);
         sum += x.lo + x.hi;
       }
-      rows_[block].sum += (sum[0] + sum[1]) * kDrop;
+      rows_[block].sum += sum[0] + sum[1];
     }
   }
 
   // The factor for a block of `output`, and its LSE. `sink` is a natural logarithm.
   DEVICE RowResult finish(int block, float sink = -infinity()) {
     rows_[block].sum = line_sum(rows_[block].sum);
-    const RowResult result = rows_[block].finish(sink);
-    return {result.factor * kDrop, result.lse};
+    return rows_[block].finish(sink);
   }
 
 private:
-  static constexpr float kDrop = 1.0f / (1 << int(kLift));
+  // Far from zero, rounding could make the lift larger, and the weights overflow.
+  DEVICE static float lift(float peak) { return fast_abs(peak) < 0x1p20f ? kLift : 0.0f; }
 
-  SoftmaxRow rows_[kBlocks]; // each sum covers this lane's keys only
+  SoftmaxRow rows_[kBlocks]; // `max` is the base, and `sum` covers this lane's keys only
 };
 
 } // namespace attnkit

@@ -8,6 +8,7 @@ import torch
 
 import attnkit
 from attnkit.backends.hip.chips import HALVES, NATIVE_FP8
+from attnkit.testing.cover import cover
 
 FORWARD_DIMS = (
     *((dim, dim) for dim in (32, 64, 96, 128, 160, 192, 224, 256, 512)),
@@ -24,6 +25,15 @@ def kernel_kinds(arch):
     yield "backward", HALVES, BACKWARD_DIMS
     if NATIVE_FP8[arch]:
         yield "forward", NATIVE_FP8[arch], FP8_DIMS
+
+
+def parametrize_cases(metafunc, cross_product, traits):
+    """Gives a test each `(arch, case)`, or without `--exhaustive` a few that show all traits."""
+    if "case" in metafunc.fixturenames:
+        whole = metafunc.config.getoption("--exhaustive")
+        chosen = cross_product() if whole else cover(cross_product(), traits)
+        ids = [f"{arch}-{case.id}" for arch, case in chosen]
+        metafunc.parametrize(("arch", "case"), chosen, ids=ids)
 
 
 @contextmanager

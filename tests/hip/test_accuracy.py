@@ -20,7 +20,7 @@ from attnkit.dispatch.device import describe_device
 from attnkit.testing import Case, Shape, check_case, make_arguments
 from attnkit.testing.cases import OPTIONAL_FEATURES, coherent
 from attnkit.testing.cover import cover
-from tests.hip.support import PADDED_DIMS, emulating, kernel_kinds
+from tests.hip.support import PADDED_DIMS, emulating, kernel_kinds, parametrize_cases
 
 
 def ragged_for(case):
@@ -89,11 +89,7 @@ def traits(item):
 
 
 def pytest_generate_tests(metafunc):
-    if "case" in metafunc.fixturenames:
-        whole = metafunc.config.getoption("--exhaustive")
-        chosen = cross_product() if whole else cover(cross_product(), traits)
-        ids = [f"{arch}-{case.id}" for arch, case in chosen]
-        metafunc.parametrize(("arch", "case"), chosen, ids=ids)
+    parametrize_cases(metafunc, cross_product, traits)
 
 
 def test_case(arch, case, request, monkeypatch):

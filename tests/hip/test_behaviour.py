@@ -112,6 +112,20 @@ def test_scores_that_rise_from_tile_to_tile(arch, rise, dtype):
         check_call(q, k, v, return_lse=True, backend="hip")
 
 
+@pytest.mark.parametrize("bias", [-1e8, -5e7, -3e7])
+@pytest.mark.parametrize(("arch", "dtype"), [("gfx90a", "float16"), ("gfx942", "float8_e4m3fnuz")])
+def test_a_bias_that_leaves_the_scores_no_digits_gives_no_overflow(arch, dtype, bias):
+    q, k, v = qkv(20, 200, dtype=getattr(torch, dtype))
+    with emulating(arch):
+        out = attnkit.attention(q, k, v, torch.full((20, 200), bias), backend="hip")
+    assert out.abs().max() <= v.float().abs().max()
+
+
+@pytest.mark.parametrize("cap", [50.0, 1e3, 1e6, 1e20])
+def test_a_softcap_far_above_the_scores(gfx942, cap):
+    check_call(*qkv(20, 70, 32, dtype=torch.float16, grad=True), softcap=cap, backend="hip")
+
+
 def test_many_faint_float16_weights_add_up_where_the_mfma_flushes():
     q, k, v = qkv(4, 5000, 32, dtype=torch.float16)
     q, k, v = q * 0.1, k * 0.1, v + 2
