@@ -30,6 +30,9 @@ def serve(request: Request, connection: Connection) -> None:
     warnings.filterwarnings("ignore", category=UserWarning, module="attnkit.bench.peers")
     try:
         work(request, connection.send)
+    except KeyboardInterrupt:
+        # Not a contestant's crash, so no new worker may take over.
+        connection.send(Stopped(None))
     except (InputError, PolicyError) as error:
         connection.send(Stopped(error))
     except Exception as error:
