@@ -13,6 +13,7 @@ extends:
   - sm80
   - sm86
   - sm90
+  - sm90-serving
   - sm100
   - triton-serving
   - triton

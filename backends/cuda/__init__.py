@@ -4,7 +4,7 @@ import sys
 from functools import cache
 
 from attnkit.backends.common.op_table import Op, TableBackend
-from attnkit.backends.cuda import backward_passes, forward
+from attnkit.backends.cuda import backward_passes, forward, serving
 from attnkit.backends.cuda.compiler import nvrtc_version
 from attnkit.backends.cuda.launcher import Launcher, fastest_launcher
 from attnkit.dispatch.capability import Capability, Exclusion
@@ -48,6 +48,7 @@ OPS = {
         variants=backward_passes.variants,
         builder=f"{__name__}.backward:Backward",
     ),
+    **serving.OPS,
 }
 
 

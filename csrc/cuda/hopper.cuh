@@ -34,14 +34,20 @@ struct BFloat16 {
 
 // An 8-bit float. float16 holds each of its values exactly.
 template <bool kE5m2> struct Float8 {
-  // The float16 pair of two bytes.
-  DEVICE static u32 widen_pair(u16 bytes) {
-    u32 pair;
+  // Four bytes as two float16 pairs.
+  DEVICE static uint2 widen(u32 bytes) {
+    uint2 pairs;
+#define ATTNKIT_WIDEN(type)                                                                        \
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;\n"                                           \
+      "cvt.rn.f16x2." type " %0, low; cvt.rn.f16x2." type " %1, high;}"                            \
+      : "=r"(pairs.x), "=r"(pairs.y)                                                               \
+      : "r"(bytes))
     if constexpr (kE5m2)
-      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+      ATTNKIT_WIDEN("e5m2x2");
     else
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
-    return pair;
+      ATTNKIT_WIDEN("e4m3x2");
+#undef ATTNKIT_WIDEN
+    return pairs;
   }
 };
 using Float8E4m3 = Float8<false>;

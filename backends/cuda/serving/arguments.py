@@ -1,0 +1,98 @@
+"""A paged call as the parameters of csrc/cuda/serving/arguments.cuh."""
+
+from torch import Tensor
+
+from attnkit.backends.common.scores import score_scale
+from attnkit.backends.cuda.arguments import address
+from attnkit.backends.cuda.structs import Struct
+from attnkit.dispatch.calls import OPEN
+from attnkit.dispatch.serving_calls import PagedCall
+
+BATCH = Struct(
+    "Batch",
+    "q_offsets:P kv_starts:P kv_lengths:P prefix_ranges:P table:P table_stride:q size:i tokens:i "
+    "kv_heads:i q_len:i capacity:i page_count:i page_size:i range_count:i left:i right:i",
+)
+SOURCES = Struct(
+    "Sources",
+    " ".join(
+        f"{name}.data:P {name}.outer_stride:q {name}.offset_stride:q {name}.head_stride:q"
+        for name in ("q", "q_latent", "k", "v")
+    ),
+)
+OPTIONS = Struct(
+    "Options",
+    "".join(
+        f"{name}.data:P {name}.batch_stride:q {name}.head_stride:q "
+        for name in ("slopes", "q_scale", "k_scale", "v_scale")
+    )
+    + "sinks:P qq_bias:P qq_size:i scale.inner:f scale.outer:f scale.unit:f scale.natural:f",
+)
+RESULTS = Struct(
+    "Results",
+    "out:P lse:P token_stride:q head_stride:q piece_outs:P piece_lses:P notes:P piece_rows:i",
+)
+SCHEDULE = Struct(
+    "Schedule",
+    "counter:P tiles:i lanes:i most_pieces:i least_steps:i longest:i short_tiles:i turns:i",
+)
+NOTE = Struct(
+    "Note",
+    "pieces:i first_slot:i second_slot:i slot_stride:i lines.sequence:i lines.first_token:i "
+    "lines.kv_head:i lines.first:i lines.count:i",
+)
+STRUCTS = (BATCH, SOURCES, OPTIONS, RESULTS, SCHEDULE, NOTE)
+
+
+def capacity(call: PagedCall) -> int:
+    """The most keys that a sequence can have."""
+    return min(call.block_table.shape[1] * call.k_pages.shape[1], OPEN - 1)
+
+
+def pack_batch(call: PagedCall) -> bytes:
+    page_count, page_size, kv_heads, _ = call.k_pages.shape
+    table, ranges = call.block_table, call.prefix_ranges
+    return BATCH.pack(
+        address(call.cu_seqlens_q),
+        address(call.kv_starts),
+        call.kv_lengths.data_ptr(),
+        address(ranges),
+        table.data_ptr(),
+        table.stride(0),
+        table.shape[0],
+        call.q.shape[0],
+        kv_heads,
+        call.max_seqlen_q if call.cu_seqlens_q is None else 0,
+        capacity(call),
+        min(page_count, 2**31 - 1),
+        min(page_size, OPEN),
+        0 if ranges is None else ranges.shape[1],
+        *call.reach,
+    )
+
+
+def _source(tensor: Tensor) -> tuple[int, int, int, int]:
+    strides, size = tensor.stride(), tensor.itemsize
+    offset_stride = strides[1] if len(strides) == 4 else 0
+    return tensor.data_ptr(), strides[0] * size, offset_stride * size, strides[-2] * size
+
+
+def pack_sources(q: Tensor, q_latent: Tensor, k: Tensor, v: Tensor) -> bytes:
+    return SOURCES.pack(*_source(q), *_source(q_latent), *_source(k), *_source(v))
+
+
+def _head_table(tensor: Tensor | None) -> tuple[int, ...]:
+    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), *tensor.stride())
+
+
+def pack_options(call: PagedCall, base2: bool) -> bytes:
+    return OPTIONS.pack(
+        *_head_table(call.alibi_slopes),
+        *_head_table(call.q_scale),
+        *_head_table(call.k_scale),
+        *_head_table(call.v_scale),
+        address(call.sinks),
+        address(call.qq_bias),
+        0 if call.qq_bias is None else call.qq_bias.shape[0],
+        *score_scale(call.scale, call.softcap, base2),
+    )

@@ -1,0 +1,101 @@
+"""The host's half of csrc/cuda/serving/schedules.cuh. It knows bounds, and never reads a length."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from attnkit.backends.cuda.serving.arguments import capacity
+from attnkit.backends.cuda.serving.layouts import Layout
+from attnkit.dispatch.serving_calls import PagedCall
+
+# Batch-invariant cuts. They fix the order of a sequence's sums, so no policy may change them.
+_PIECE_KEYS = 512
+_MOST_PIECES = 32
+_LONGEST_CUT = 4
+
+_IDLE_SHARE = 1 / 16
+"""Of the blocks that could run: what lanes may leave unused."""
+
+
+class Deal(NamedTuple):
+    """How one call's work goes to blocks."""
+
+    items: int
+    """Blocks take them from a counter if there are more than `blocks`."""
+    blocks: int
+    fields: tuple[int, ...]
+    """Those of `Schedule`, after the counter."""
+    notes: int
+    """0 if no job is ever cut."""
+    slots: int
+    queries: int
+    """The most that a sequence which is cut may have."""
+    likely_pieces: int
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@lru_cache(maxsize=256)
+def _lanes(jobs: int, resident: int) -> int:
+    """How many of a sequence's `jobs`, which read the same pages, should run side by side."""
+    return next(
+        lanes
+        for lanes in range(min(jobs, resident), 0, -1)
+        if jobs % lanes == 0 and resident % lanes <= resident * _IDLE_SHARE
+    )
+
+
+class Dealer:
+    """The deals for one call on a GPU that runs `resident` blocks at once."""
+
+    def __init__(self, call: PagedCall, layout: Layout, resident: int) -> None:
+        tokens, heads, _ = call.q.shape
+        self._call, self._layout, self._resident = call, layout, resident
+        self._sequences, self._kv_heads = call.kv_lengths.shape[0], call.k_pages.shape[2]
+        self._group = heads // self._kv_heads
+        self._packed = call.cu_seqlens_q is not None
+        self._queries = tokens if self._packed else call.max_seqlen_q
+        self._each = _ceil(call.max_seqlen_q * self._group, layout.rows)
+        self._tiles = self._likely_tiles = self._sequences * self._each
+        if self._packed:
+            # The slots of csrc/common/segments.h, less the last segment's.
+            self._tiles = tokens * self._group // layout.rows + self._sequences + 1
+            self._likely_tiles = min(self._likely_tiles, self._tiles - 1)
+        self._jobs = self._tiles * self._kv_heads
+        self._most_steps = _ceil(capacity(call), layout.keys)
+
+    def streams(self, splits: int) -> Deal:
+        """Stream-K, with `splits` shares for each job on average, or one for each block."""
+        lanes = _lanes(self._kv_heads * (1 if self._packed else self._each), self._resident)
+        jobs = self._likely_tiles * self._kv_heads // lanes
+        streams = min(splits * jobs or self._resident // lanes, jobs * self._most_steps)
+        blocks, fields = streams * lanes, (self._tiles, lanes, 0, 0, 0, 0, 0)
+        return Deal(blocks, blocks, fields, blocks, 2 * blocks, self._queries, streams // jobs + 1)
+
+    def tiles(self, splits: int) -> Deal:
+        """Each job in `splits` pieces, or in as many as keep the idle blocks busy."""
+        idle = self._resident // (self._likely_tiles * self._kv_heads)
+        steps = _ceil(self._call.max_seqlen_k, self._layout.keys)
+        most = min(splits, self._most_steps) or max(min(idle, steps // 3), 1)
+        return self._cut(most, 1, self._queries, 0, turns=most, likely_pieces=most)
+
+    def invariant(self) -> Deal:
+        """Pieces whose size follows from their own sequence alone."""
+        longest = min(self._queries, _LONGEST_CUT)
+        most = min(_ceil(capacity(self._call), _PIECE_KEYS), _MOST_PIECES)
+        if not self._packed and self._queries > longest:
+            most = 1
+        short_tiles = _ceil(longest * self._group, self._layout.rows)
+        turns = min(most, _ceil(self._call.max_seqlen_k, _PIECE_KEYS))
+        least = _PIECE_KEYS // self._layout.keys
+        # The merge's order follows `likely_pieces`, so that is fixed too.
+        return self._cut(most, least, longest, short_tiles, turns=turns, likely_pieces=8)
+
+    def _cut(
+        self, most: int, least: int, longest: int, short: int, *, turns: int, likely_pieces: int
+    ) -> Deal:
+        items, fields = self._jobs * turns, (self._tiles, 0, most, least, longest, short, turns)
+        slots = (self._sequences * short or self._tiles) * self._kv_heads * most
+        notes = self._jobs if most > 1 else 0
+        return Deal(items, min(items, self._resident), fields, notes, slots, longest, likely_pieces)

@@ -1,0 +1,61 @@
+// The instructions that only the paged kernels use: gathering copies and one-warp matmuls.
+#pragma once
+#include "cuda/formats.cuh"
+
+namespace attnkit {
+
+// Starts copying 16 bytes, or writing zeros without touching `source`.
+DEVICE void start_copy(u32 destination, const void *source, bool present) {
+  if constexpr (Config::kWidePrefetch)
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(present ? 16 : 0)
+                 : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(present ? 16 : 0)
+                 : "memory");
+}
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void arrive_after_copies(Barrier &barrier) {
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+      : "memory");
+}
+
+DEVICE uint4 load_shared(u32 address) {
+  uint4 x;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(address)
+               : "memory");
+  return x;
+}
+DEVICE void store_shared(u32 address, uint4 x) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y),
+               "r"(x.z), "r"(x.w)
+               : "memory");
+}
+
+DEVICE void load_matrices_transposed(u32 (&x)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Adds a (16 x 16) b (16 x 8) to two of the thread's slots of a tile.
+template <class Element, class Tile>
+DEVICE void warp_matmul(Tile &d, int slot0, int slot1, const u32 (&a)[4], u32 b0, u32 b1) {
+#define ATTNKIT_MMA(type)                                                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                               \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
+      : "+f"(d.at(0, slot0)), "+f"(d.at(0, slot1)), "+f"(d.at(1, slot0)), "+f"(d.at(1, slot1))     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kSame<Element, Float16>)
+    ATTNKIT_MMA("f16");
+  else
+    ATTNKIT_MMA("bf16");
+#undef ATTNKIT_MMA
+}
+
+} // namespace attnkit

@@ -1,0 +1,61 @@
+// Merges the pieces of the jobs that were cut. A thread has four channels of a line, and shares
+// that line's pieces with `sharers` - 1 other lanes.
+#include "cuda/serving/blend.cuh"
+#include "cuda/serving/lines.cuh"
+#include "cuda/tiles.cuh"
+
+namespace attnkit {
+
+constexpr int kQuads = Config::kValueDim / 4, kInFlight = 4;
+
+DEVICE float4 blended(Blend by, float4 sum, float4 part) {
+  return {by.of(sum.x, part.x), by.of(sum.y, part.y), by.of(sum.z, part.z), by.of(sum.w, part.w)};
+}
+
+extern "C" __global__ __launch_bounds__(Config::kThreads) void attnkit_merge(Batch batch,
+                                                                             Results results,
+                                                                             u32 blocks_per_note,
+                                                                             u32 sharers) {
+  const Note note = results.notes[blockIdx.x / blocks_per_note];
+  if (note.pieces < 2)
+    return;
+  const u32 width = 32 / sharers, sharer = lane_index() / width;
+  const u32 warp = (blockIdx.x % blocks_per_note * Config::kThreads + threadIdx.x) / 32;
+  const u32 quad = warp * width + lane_index() % width;
+  const int line = quad / kQuads, channel = quad % kQuads * 4;
+  const int pieces = line < note.lines.count ? note.pieces : 0;
+
+  SoftmaxRow row;
+  float4 sum{};
+  for (int first = sharer; first < pieces; first += kInFlight * sharers) {
+    float lses[kInFlight];
+    float4 parts[kInFlight] = {};
+    FOR_UNROLLED (i, kInFlight) {
+      const int piece = first + i * sharers;
+      const i64 at = i64(note.slot(piece)) * results.piece_rows + line;
+      lses[i] = piece < pieces ? results.piece_lses[at] : -infinity();
+      if (piece < pieces)
+        parts[i] =
+            *reinterpret_cast<float4 *>(results.piece_outs + at * Config::kValueDim + channel);
+    }
+    FOR_UNROLLED (i, kInFlight)
+      sum = blended(blend(row, lses[i]), sum, parts[i]);
+  }
+  for (u32 distance = width; distance < 32; distance *= 2) {
+    const auto other = [&](float x) { return __shfl_xor_sync(kAllLanes, x, distance); };
+    const float4 part{other(sum.x), other(sum.y), other(sum.z), other(sum.w)};
+    const float max = other(row.max), weight = other(row.sum);
+    sum = blended(blend(row, max, weight), sum, part);
+  }
+  if (pieces == 0 || sharer > 0)
+    return;
+  const auto [factor, lse] = row.finish();
+  const Line own(note.lines, line);
+  *reinterpret_cast<uint2 *>(own.out(results) +
+                             channel) = {Config::Element::pack(sum.x * factor, sum.y * factor),
+                                         Config::Element::pack(sum.z * factor, sum.w * factor)};
+  if (results.lse && channel == 0)
+    own.lse(results, batch) = lse;
+}
+
+} // namespace attnkit
