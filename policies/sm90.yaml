@@ -1,6 +1,9 @@
 version: 1
-description: Defaults for NVIDIA Hopper. Measured on an H100.
+description: Defaults for NVIDIA Hopper. Reasoned.
 rules:
+  - name: a few queries over many keys need the keys split, which only triton does for dense calls
+    when: {arch: sm90, op: forward, q_len: {max: 16}, kv_len: {above: 2048}}
+    prefer: [triton, cuda, sdpa]
   - name: native kernels first
     when: {arch: sm90}
     prefer: [cuda, triton, sdpa]

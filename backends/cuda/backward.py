@@ -39,6 +39,7 @@ class Backward:
         features = problem.features
         head_dim, value_dim = padded_dims(problem)
         self._fused = shapes[0].fused
+        self._mask_gradient = "mask_grad" in features
         self._sum_bytes = -(-head_dim // 64) * 64 * 4 * self._fused
         self._granule = math.lcm(*(s.tiling.streamed for s in shapes if s.tiling.owns_keys))
         self._base2 = not features.isdisjoint(("alibi", "float_mask", "nonpositive_scale"))
@@ -51,7 +52,7 @@ class Backward:
                 constants={
                     "score_gradient": shape.score_gradient,
                     "value_gradient": shape.value_gradient,
-                    "mask_gradient": "mask_grad" in features and shape is shapes[0],
+                    "mask_gradient": self._mask_gradient and shape is shapes[0],
                     "fused": shape.fused,
                     "staged_sums": shape.staged_sums,
                     "producer_registers": shape.producer_registers,
@@ -105,7 +106,7 @@ class Backward:
         shares = self._group_shares(gpu, call)
         d_q, d_k, d_v = _new_gradient(q, 1), _new_gradient(k, shares), _new_gradient(v, shares)
         d_mask = None
-        if mask is not None and backward.needs_mask_grad:
+        if mask is not None and self._mask_gradient:
             d_mask = torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
         scoring = pack_scoring(call, self._base2)
         for run in self._passes:

@@ -118,7 +118,7 @@ def simulated(folder):
     simulator = Simulator(folder)
     try:
         with (
-            mock.patch.object(planner, "probe_device", lambda device: DEVICE),
+            mock.patch.object(planner, "probe_device", return_value=DEVICE),
             mock.patch.multiple(runtime, Gpu=lambda index: simulator, cubin=simulator.compile),
         ):
             _forget()
