@@ -62,7 +62,7 @@ def offset_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, row: tl.tensor
     return outer + tl.cast(row, tl.int64) * tensor.row
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> object:
     """All that a compiled kernel assumes of an argument."""
     kind = type(value)
     if kind is int or kind is float or value is None:

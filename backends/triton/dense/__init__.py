@@ -10,7 +10,7 @@ _FEATURES = (
     *("causal", "window", "q_offset", "far_offset", "nonpositive_scale", "softcap", "alibi"),
     *("mask", "padding_mask", "float_mask", "mask_scale", "mask_grad", "sinks", "gqa"),
     *("value_dim", "lse", "dropout", "dropout_seed", "varlen", "grad"),
-    *("deterministic", "batch_invariant"),
+    "deterministic",
 )
 _SIZES = {
     "head_dim": range(1, 577),
@@ -36,7 +36,7 @@ OPS = {
         ),
         builder="attnkit.backends.triton.dense.forward:build",
         variants=variants.forward_variants,
-        open_knobs=variants.forward_open_knobs,
+        open_knobs=lambda problem: {"kv_splits": 0},
     ),
     "backward": Op(
         capability=Capability(

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-PIECE_BYTES = 128
-"""How much of each line a product reads at a time, where heads are too wide to hold."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -24,6 +21,8 @@ class Config:
     value_dim: int
     slice_width: int = 0
     """For heads too wide to hold, the channels of the result that one program computes, else 0."""
+    piece: int = 64
+    """How many channels of such heads a product reads at a time."""
     paired: bool = False
     shared: bool = False
     """Whether several programs may share out the walk of one tile."""

@@ -180,7 +180,7 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
         out, lse = call.new_output(), call.new_lse()
         result = result_of(out, splits, alignment)
         lses = lse.new_empty(result.parts.base.shape[:3]) if splits > 1 else lse
-        inputs = (strided(tensor, alignment) for tensor in (q, k, v))
+        inputs = strided(q, alignment), strided(k, alignment), strided(v, alignment)
         tensors = _Tensors(*inputs, call.sinks, result, strided(lses))
         skip = call.skip_threshold
         launch(

@@ -5,6 +5,7 @@ the sum is fixed, and no buffer has the size of the expanded mask.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,10 +35,10 @@ from attnkit.dispatch.calls import ForwardCall
 class _Axes(NamedTuple):
     """Counts or indices of batch entries, heads, tiles of rows and tiles of keys."""
 
-    batch: int
-    head: int
-    row: int
-    key: int
+    batch: tl.int32
+    head: tl.int32
+    row: tl.int32
+    key: tl.int32
 
 
 @jit
@@ -123,16 +124,17 @@ def mask_gradient(
 ) -> Tensor:
     """The gradient of `mask`, which is the call's."""
 
-    def tiles_of(batch: int, heads: int, rows: int, keys: int) -> _Axes:
+    def tiles_of(shape: Sequence[int]) -> _Axes:
+        batch, heads, rows, keys = shape
         return _Axes(batch, heads, -(-rows // config.held), -(-keys // config.step))
 
-    owned, whole = tiles_of(*mask.shape), tiles_of(*call.q.shape[:3], call.k.shape[2])
+    owned, whole = tiles_of(mask.shape), tiles_of((*call.q.shape[:3], call.k.shape[2]))
     summed = _Axes(*(count // own for count, own in zip(whole, owned, strict=True)))
     # A small mask would leave the GPU idle, so several programs share each of its tiles.
     shares = max(min(4 * units // math.prod(owned), math.prod(summed)), 1)
     dtype = torch.float32 if shares > 1 else mask.dtype
     parts = mask.new_empty((shares * len(mask), *mask.shape[1:]), dtype=dtype)
-    # Every tile counts as mixed here, so the mask needs no index.
+    # Every tile counts as mixed here, so the mask needs no lists.
     data = mask_argument(mask)
     options = options_of(call, Mask(data, data, 0))
     launch(

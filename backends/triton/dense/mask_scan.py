@@ -20,7 +20,7 @@ class Mask(NamedTuple):
 
     data: Strided
     """A float mask itself, or a bool mask's mixed tiles as int32 `(B, H, held lines, words)`."""
-    index: Strided
+    lists: Strided
     """For each held tile, `tiles + 1` counts of the non-empty tiles before each walked tile, and
     then those tiles in order, each as `2 * tile + mixed`."""
     tiles: int
@@ -110,10 +110,10 @@ def _classify_tiles(
 
 
 @kernel
-def _list_tiles(states: tl.tensor, index: tl.tensor, tiles: tl.int32) -> None:
+def _list_tiles(states: tl.tensor, lists: tl.tensor, tiles: tl.int32) -> None:
     line = tl.program_id(0).to(tl.int64)
     states += line * tiles
-    counts = index + line * (2 * tiles + 1)
+    counts = lists + line * (2 * tiles + 1)
     total = 0
     for first in range(0, tiles, 128):
         tile = first + tl.arange(0, 128)
@@ -150,7 +150,7 @@ def scan_mask(call: ForwardCall, config: Config) -> Mask | None:
         words = tiles * config.step // 32
         bits = strided(integers(words, held_len).mT)
         bits = bits._replace(channel=0) if spread else bits
-    states, index = integers(held_tiles, tiles), integers(held_tiles, 2 * tiles + 1)
+    states, lists = integers(held_tiles, tiles), integers(held_tiles, 2 * tiles + 1)
     extent = _Extent(heads, q_len, kv_len, held_tiles, tiles)
     # Only the tile's shape, so that one scan kernel serves every head dim and dtype.
     shape = Config(
@@ -161,5 +161,5 @@ def scan_mask(call: ForwardCall, config: Config) -> Mask | None:
         value_dim=0,
     )
     launch(_classify_tiles, (states.numel(),), mask, bits, states, extent, reach, shape)
-    launch(_list_tiles, (batch * heads * held_tiles,), states, index, tiles, warps=1)
-    return Mask(mask if bits is None else bits, strided(index), tiles)
+    launch(_list_tiles, (batch * heads * held_tiles,), states, lists, tiles, warps=1)
+    return Mask(mask if bits is None else bits, strided(lists), tiles)

@@ -120,7 +120,7 @@ def _low_bits(count: tl.tensor) -> tl.tensor:
 
 @jit
 def _visible(
-    bits: Strided,
+    bits: tl.tuple,
     job: Job,
     head: tl.tensor,
     held: tl.tensor,

@@ -1,7 +1,7 @@
 """An upper bound on the shared memory that Triton gives a kernel, known without compiling it."""
 
 from attnkit.backends.triton import chips
-from attnkit.backends.triton.dense.config import PIECE_BYTES, Config, chunk_widths
+from attnkit.backends.triton.dense.config import Config, chunk_widths
 from attnkit.dispatch.problem import Problem
 
 _BARRIERS_AND_STATISTICS = 2048
@@ -18,7 +18,7 @@ def shared_memory(problem: Problem, config: Config) -> int:
     if config.slice_width:
         key_width = config.slice_width
         held = 0
-        stage = (config.held + config.step) * PIECE_BYTES
+        stage = (config.held + config.step) * config.piece * size
         converted = max(stage, config.step * key_width * operand) * copies
     else:
         held_width = key_width + value_width * (problem.op == "backward")

@@ -11,11 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attnkit.backends.triton.dense.config import PIECE_BYTES, Config, chunk_widths
+from attnkit.backends.triton.dense.config import Config, chunk_widths
 from attnkit.backends.triton.language import dot, jit, narrow, widen
 from attnkit.backends.triton.launch import Strided, offset_of
 
-_PIECE_BITS = tl.constexpr(8 * PIECE_BYTES)
 _widths = triton.constexpr_function(chunk_widths)
 
 
@@ -152,7 +151,7 @@ def products(
     """The `(held, step)` dot products of two operands' lines."""
     total = tl.full([config.held, config.step], 0, tl.float32)
     if config.slice_width > 0:
-        width: tl.constexpr = _PIECE_BITS // held.starts.dtype.element_ty.primitive_bitwidth
+        width: tl.constexpr = config.piece
         for first in range(0, dim, width):
             a, b = _load_chunk(held, first, width, dim), _load_chunk(walked, first, width, dim)
             total = _add_products(total, a, b, config)

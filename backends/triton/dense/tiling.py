@@ -82,8 +82,10 @@ def _config(problem: Problem, knobs: Knobs, held: int, step: int, result_dim: in
         head_dim=problem.head_dim,
         value_dim=problem.value_dim,
         slice_width=slice_width,
+        # The interpreter's time goes by the number of steps, not by their size.
+        piece=256 if device.vendor == "cpu" else 128 // chips.itemsize(problem.dtype),
         paired=knobs["schedule"] == "paired",
-        warps=8 if held >= (256 if device.arch.startswith("gfx9") else 128) else 4,
+        warps=8 if held >= 128 else 4,
         descriptors=has_descriptors and describable,
         signed_scale=not features.isdisjoint(("nonpositive_scale", "scales")),
         precision=chips.dot_precision(problem),
@@ -114,8 +116,7 @@ def backward_configs(problem: Problem, knobs: Knobs) -> BackwardConfigs:
     held, step = int(knobs["block_n"]), int(knobs["block_m"])
     fused = knobs["backward"] == "fused"
     base = _config(problem, knobs, held, step, problem.head_dim)
-    shared = "gqa" in problem.features and "batch_invariant" not in problem.features
-    keys = replace(base, holds_keys=True, shared=shared)
+    keys = replace(base, holds_keys=True, shared=problem.heads > problem.kv_heads)
     values = replace(keys, slice_width=_slice_width(problem, problem.value_dim))
     channels = sum((*chunk_widths(problem.head_dim), *chunk_widths(problem.value_dim)))
     together = not base.slice_width and channels <= 2 * _MOST_ACCUMULATORS - 2 * step

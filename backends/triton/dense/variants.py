@@ -20,29 +20,18 @@ def _tilings(tiles: tuple[tuple[int, int], ...]) -> Iterator[Knobs]:
         yield {"block_m": rows, "block_n": keys, "prefetch": prefetch, "schedule": schedule}
 
 
-def _invariant(problem: Problem, variants: list[Knobs]) -> list[Knobs]:
-    # Policies choose tiles by the batch's size, and the tiles decide the rounding.
-    return variants[:1] if "batch_invariant" in problem.features else variants
-
-
 def forward_variants(problem: Problem) -> list[Knobs]:
-    fitting = [
-        knobs for knobs in _tilings(_FORWARD_TILES) if fits(problem, forward_config(problem, knobs))
-    ]
-    return _invariant(problem, fitting)
+    tilings = _tilings(_FORWARD_TILES)
+    return [knobs for knobs in tilings if fits(problem, forward_config(problem, knobs))]
 
 
-def forward_open_knobs(problem: Problem) -> Knobs:
-    return {} if "batch_invariant" in problem.features else {"kv_splits": 0}
+def _backward_fits(problem: Problem, knobs: Knobs) -> bool:
+    configs = backward_configs(problem, knobs)
+    kernels = (configs.keys, configs.values, configs.queries)
+    return all(config is None or fits(problem, config) for config in kernels)
 
 
 def backward_variants(problem: Problem) -> list[Knobs]:
-    ordered = not problem.features.isdisjoint(("deterministic", "batch_invariant"))
-    fitting: list[Knobs] = []
-    for tiling, form in product(_tilings(_BACKWARD_TILES), ("split", "fused")[: 2 - ordered]):
-        knobs = {**tiling, "backward": form}
-        configs = backward_configs(problem, knobs)
-        others = filter(None, (configs.values, configs.queries))
-        if fits(problem, configs.keys) and all(fits(problem, config) for config in others):
-            fitting.append(knobs)
-    return _invariant(problem, fitting)
+    forms = ("split",) if "deterministic" in problem.features else ("split", "fused")
+    every = ({**tiling, "backward": form} for tiling in _tilings(_BACKWARD_TILES) for form in forms)
+    return [knobs for knobs in every if _backward_fits(problem, knobs)]

@@ -20,7 +20,7 @@ class Walk(NamedTuple):
     full_begin: tl.tensor
     full_end: tl.tensor
     entries: tl.tensor
-    """Where in the mask's index this walk's tiles are listed."""
+    """Where in the mask's lists this walk's tiles are listed."""
 
 
 class Visit(NamedTuple):
@@ -34,7 +34,7 @@ class Visit(NamedTuple):
 
 @jit
 def _visits_before(counts: tl.tensor, tile: tl.tensor, mask: Mask) -> tl.tensor:
-    # An index of one tile stands for every tile.
+    # A list of one tile stands for every tile.
     spread = mask.tiles == 1
     return tl.load(counts + tl.where(spread, 1, tile)) * tl.where(spread, tile, 1)
 
@@ -48,9 +48,9 @@ def walk_of(
     first, last, full_begin, full_end = tile_range(band, held.tile, config)
     entries = 0
     if mask is not None:
-        line = offset_of(mask.index, job.sequence, head, held.tile)
-        first = _visits_before(mask.index.base + line, first, mask)
-        last = _visits_before(mask.index.base + line, last, mask)
+        line = offset_of(mask.lists, job.sequence, head, held.tile)
+        first = _visits_before(mask.lists.base + line, first, mask)
+        last = _visits_before(mask.lists.base + line, last, mask)
         entries = line + mask.tiles + 1
     return Walk(band, first, last, full_begin, full_end, entries)
 
@@ -60,6 +60,6 @@ def visit_of(walk: Walk, number: tl.tensor, mask: Mask, config: tl.constexpr) ->
     tile, mixed = number, False
     if mask is not None:
         spread = mask.tiles == 1
-        entry = tl.load(mask.index.base + walk.entries + tl.where(spread, 0, number))
+        entry = tl.load(mask.lists.base + walk.entries + tl.where(spread, 0, number))
         tile, mixed = tl.where(spread, number, entry >> 1), entry & 1 == 1
     return Visit(tile * config.step, (tile < walk.full_begin) | (tile >= walk.full_end), mixed)

@@ -1,0 +1,118 @@
+"""Compiles dense kernels for chips that are not there, and prints what is wrong with them.
+
+Run it without TRITON_INTERPRET: `python -m tests.triton_backend.survey CHECK [--exhaustive]`.
+"""
+
+import sys
+from dataclasses import replace
+from itertools import islice
+
+import torch
+
+from attnkit.backends.triton import backend
+from attnkit.backends.triton.dense.config import Config
+from attnkit.backends.triton.dense.shared_memory import shared_memory
+from attnkit.dispatch.calls import BackwardCall
+from attnkit.dispatch.decision import decide
+from attnkit.dispatch.device import describe_device
+from attnkit.dispatch.samples import Sampler, forward_call
+from attnkit.testing import Case, Shape, random_cases
+from tests.triton_backend.compiling import recorded_launches
+
+ARCHS = ("sm80", "sm86", "sm90", "sm100", "gfx90a", "gfx942", "gfx950", "gfx1100")
+OPS = ("forward", "backward")
+SMALL, LONG, DECODE = Shape(2, 70, 144), Shape(8, 8192, 8192), Shape(8, 1, 8192)
+
+
+def launches_of(case, arch, shape=SMALL, knobs=None):
+    problem = case.problem(describe_device(arch), shape)
+    call = forward_call(Sampler(problem, torch.device("cpu")))
+    if case.op == "backward":
+        out, mask_grad = call.new_output(), "mask_grad" in case.features
+        call = BackwardCall(
+            forward=call, out=out, lse=call.new_lse(), d_out=out, needs_mask_grad=mask_grad
+        )
+    with recorded_launches() as launches:
+        backend.kernel(problem, knobs or case.knobs or default_knobs(case, arch, LONG))(call)
+    return launches
+
+
+def default_knobs(case, arch, shape):
+    return decide(case.problem(describe_device(arch), shape), backend="triton").knobs
+
+
+def attention_kernels(launches):
+    """Each launch of a kernel that multiplies tiles, with its `Config`."""
+    for launch in launches:
+        for value in launch.source.constants.values():
+            if isinstance(value, Config) and value.head_dim:
+                yield launch, value
+
+
+def overflows(case, arch, knobs):
+    problem = case.problem(describe_device(arch))
+    for launch, config in attention_kernels(launches_of(case, arch, knobs=knobs)):
+        used, room = launch.shared_memory(arch), problem.device.shared_memory
+        # A bound that holds here keeps `variants` right for chips of other sizes too.
+        bound = room if launch.name == "_mask_gradient" else shared_memory(problem, config)
+        if used > min(room, bound):
+            yield f"{arch} {case.id} {knobs} {launch.name}: {used} bytes, bound {bound}, room {room}"
+
+
+def default_tiles(exhaustive):
+    # The largest heads that are held whole, and the largest of all.
+    heads = [("bfloat16", 256, 256), ("float32", 128, 128), ("float32", 576, 576)]
+    rare = [("bfloat16", 128, 128), ("bfloat16", 576, 576), ("float16", 192, 128)]
+    rare += [("float32", 64, 64), ("float16", 64, 64), ("float16", 96, 96), ("float16", 512, 512)]
+    for index, arch in enumerate(ARCHS):
+        for dtype, dim, value_dim in heads + (rare if exhaustive else [rare[index % 3]]):
+            for op in OPS:
+                case = Case(op=op, dtype=dtype, head_dim=dim, value_dim=value_dim)
+                shapes = (LONG, SMALL, DECODE) if exhaustive and op == "forward" else (LONG,)
+                for shape in shapes:
+                    yield from overflows(case, arch, default_knobs(case, arch, shape))
+
+
+def listed_variants(exhaustive):
+    for seed, arch in enumerate(ARCHS):
+        for op in OPS:
+            stream = random_cases(backend, describe_device(arch), op, seed=seed, shapes=[SMALL])
+            for case in islice(stream, 20 if exhaustive else 1):
+                yield from overflows(case, arch, case.knobs)
+
+
+def machine_code(exhaustive):
+    everything = {"causal", "softcap", "alibi", "sinks", "gqa", "dropout", "lse"}
+    extras = [{"mask"}, {"varlen"}, {"mask", "float_mask", "mask_scale", "mask_grad"}]
+    for index, arch in enumerate(ARCHS):
+        for extra in extras if exhaustive else [extras[index % 3]]:
+            for op in OPS if exhaustive else [OPS[index % 2]]:
+                case = Case(
+                    op=op, head_dim=96, value_dim=64, features=frozenset(everything | extra)
+                )
+                for launch in launches_of(case, arch, knobs=default_knobs(case, arch, SMALL)):
+                    used, quick = launch.compile(arch).metadata.shared, launch.shared_memory(arch)
+                    if used != quick or used > describe_device(arch).shared_memory:
+                        yield f"{arch} {case.id} {launch.name}: {used} bytes, expected {quick}"
+
+
+def lengths(exhaustive):
+    shapes = [Shape(1, 2, 17), Shape(3, 16, 4099), Shape(40, 129, 31), Shape(2, 1024, 1023)]
+    for op in OPS:
+        for features in ({"causal", "gqa"}, {"varlen", "window"}, {"mask", "dropout"}):
+            case = Case(op=op, head_dim=40, value_dim=40, features=frozenset(features))
+            case = replace(case, knobs=default_knobs(case, "sm90", LONG))
+            sources = {}
+            for shape in shapes:
+                for position, launch in enumerate(launches_of(case, "sm90", shape)):
+                    sources.setdefault((position, launch.name), set()).add(launch.source.hash())
+            yield from (f"{case.id}: {key}" for key, found in sources.items() if len(found) > 1)
+
+
+CHECKS = {
+    check.__name__: check for check in (default_tiles, listed_variants, machine_code, lengths)
+}
+
+if __name__ == "__main__":
+    for fault in CHECKS[sys.argv[1]]("--exhaustive" in sys.argv):
+        print(fault, flush=True)
