@@ -1,5 +1,6 @@
 """Rows whose figure is no steady speed: the first call's time, and memory."""
 
+import ctypes
 import os
 import re
 import tempfile
@@ -131,9 +132,11 @@ def _reset_peak(device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
     else:
         try:
+            # Freed memory that the process still holds would be reused without showing.
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
         except OSError as error:
-            raise DeclinedError("measuring the host's peak memory needs Linux") from error
+            raise DeclinedError("measuring the host's peak memory needs Linux with glibc") from error
     return _peak(device)
 
 
