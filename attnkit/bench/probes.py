@@ -136,7 +136,7 @@ def _reset_peak(device: torch.device) -> int:
             ctypes.CDLL("libc.so.6").malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
         except OSError as error:
-            raise DeclinedError("measuring the host's peak memory needs Linux with glibc") from error
+            raise DeclinedError("the host's peak memory needs Linux with glibc") from error
     return _peak(device)
 
 
