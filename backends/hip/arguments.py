@@ -96,8 +96,8 @@ class ArgumentLayout:
             count = int(array[2])
             parts = [self._member(f"{path}[{i}]", element, offset + i * step) for i in range(count)]
             return _Member(path, offset, step * count, parts=tuple(parts))
-        if re.search(r"\* ?(const|__restrict)?$", kind):
-            return _Member(path, offset, 8, "P" if kind.startswith("const ") else "W")
+        if re.search(r"\*[^>]*$", kind):  # not a star among a template's arguments
+            return _Member(path, offset, 8, "P" if re.search(r"^const |const \*", kind) else "W")
         kind = re.sub(r"^(const )?(struct |class )?", "", kind)
         if code := _SCALARS.get(kind):
             return _Member(path, offset, struct.calcsize(code), code)

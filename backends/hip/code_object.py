@@ -71,11 +71,11 @@ class CodeObject:
         layout = ArgumentLayout(self.records)
         # The runtime fills in the hidden arguments, which follow ours.
         found = [
-            (argument[".value_kind"], argument[".offset"], argument[".size"])
+            (argument[".offset"], argument[".size"])
             for argument in self.metadata[".args"]
             if not argument[".value_kind"].startswith("hidden_")
         ]
-        if found != [("by_value", 0, layout.size)]:
+        if found != [(0, layout.size)]:
             raise KernelError(f"{self.name} must take one struct of {layout.size} bytes: {found}")
         return layout
 

@@ -58,6 +58,7 @@ inline void add_float_arithmetic(Table &t) {
         }),
         "v_minimum3_f32");
   t.add(lanewise([](float a, i32 n) { return __builtin_ldexpf(a, n); }), "v_ldexp_f32");
+  t.add(lanewise([](double a, i32 n) { return __builtin_ldexp(a, n); }), "v_ldexp_f64");
   t.add(transcendental([](float a) { return __builtin_exp2f(a); }), "v_exp_f32");
   t.add(transcendental([](float a) { return __builtin_log2f(a); }), "v_log_f32");
   t.add(transcendental([](float a) { return __builtin_sqrtf(a); }), "v_sqrt_f32");
