@@ -3,6 +3,9 @@
 version: 1
 description: Tiles for the HIP serving kernels on any CDNA chip. Reasoned from counts, not measured.
 rules:
+  - name: the many heads of a lone KV head share one pass over the cache
+    when: {backend: hip, op: paged, q_len: {max: 2}, kv_heads: 1, heads: {above: 16}}
+    set: {block_m: 64}
   - name: a few new tokens fit 16 rows, and more waves then fit a compute unit
     when: {backend: hip, op: paged, q_len: {max: 2}}
     set: {block_m: 16, block_n: 32}

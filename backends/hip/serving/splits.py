@@ -11,11 +11,13 @@ from attnkit.backends.hip.serving.tiling import PagedTiling
 _MOST_SPLITS = 128
 _SHORTEST_SPLIT = 256
 """In keys. Below it, starting and merging a part cost more than its keys."""
-_LONGEST_SPLIT = 2048
-"""In keys, so that one long sequence does not outlast a batch of short ones."""
 _FEW_QUERIES = 8
 """A sequence with more fills the chip by its rows, or soon would."""
-_PARTS_BYTES = 128 * 2**20
+_LONGEST_SPLIT = 2048
+"""In keys, so that one long sequence does not outlast a batch of short ones."""
+_MOST_ROUNDS = 32
+"""How often the grid may fill the chip for that. Under a loose bound most of it is idle."""
+_PARTS_BYTES = 64 * 2**20
 _INVARIANT_BYTES_PER_TOKEN = 2**19
 
 
@@ -69,7 +71,8 @@ def choose_splits(tiling: PagedTiling, lengths: Lengths, asked: int) -> Splits:
     longest = lengths.queries
     if to_fill <= 1 and lengths.packed:
         longest = min(longest, _FEW_QUERIES)
-    to_balance = -(-lengths.keys // _LONGEST_SPLIT) if longest <= _FEW_QUERIES else 1
+    rounds = _MOST_ROUNDS * tiling.resident_workgroups // workgroups
+    to_balance = min(-(-lengths.keys // _LONGEST_SPLIT), rounds) if longest <= _FEW_QUERIES else 1
     split_bytes = min(lengths.tokens, lengths.sequences * longest) * token_bytes
     limits = (_MOST_SPLITS, _PARTS_BYTES // split_bytes, -(-lengths.keys // _SHORTEST_SPLIT))
     least = max(_LONGEST_SPLIT // max(to_fill, 1), _SHORTEST_SPLIT)

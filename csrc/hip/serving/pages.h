@@ -16,9 +16,8 @@ constexpr int kPassRows = kThreads / kRowLanes, kPasses = kKeys / kPassRows;
 
 DEVICE u32 row_in_pass() {
   const u32 row = thread_index() / kRowLanes;
-  // LDS takes two rows at once here. Rows r and r ^ 5 put their halves of a panel in other banks.
-  constexpr bool kHalfPanels = sizeof(Input) == 1 && ValueTile::kPanelWidth == 128;
-  return kHalfPanels && kLaneBytes == 16 ? (row & ~7) | ((row >> 1 & 3) ^ (row & 1) * 5) : row;
+  // Of an FP8 tile, LDS takes two rows' strips at once. Rows r and r + 4 have them in other banks.
+  return sizeof(Input) == 1 ? (row & ~7) | (row >> 1 & 3) | (row & 1) * 4 : row;
 }
 
 // This thread's share of a tile of one pool, on its way.

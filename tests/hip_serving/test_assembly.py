@@ -1,0 +1,75 @@
+"""What the compiler made of every serving kernel that a built-in policy picks."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from attnkit.backends.hip.chips import ARCHS, FP8
+from attnkit.backends.hip.serving.kernels import compile_paged, merger
+from attnkit.backends.hip.serving.tiling import PagedTiling
+from attnkit.dispatch.decision import decide
+from attnkit.dispatch.device import describe_device
+from attnkit.testing import Shape
+from attnkit.testing.serving import ServingCase
+from tests.hip.assembly import loads_in_flight, main_loop
+from tests.hip.test_assembly import POLICIES
+from tests.hip_serving.support import kernel_kinds
+
+CALLS = {
+    "paged": [((32, 8), Shape(8, rows, 8192)) for rows in (1, 8, 8192)],
+    "mla_decode": [((heads, 1), Shape(8, 1, 8192)) for heads in (16, 128)],
+}
+HUNGRIEST = frozenset({"softcap", "alibi", "alibi_sqrt", "qq_bias"})
+
+
+def picked(arch):
+    """Each distinct tiling, by a name for it. The dtypes take turns."""
+    device, found = describe_device(arch), {}
+    for op, dtypes, dims in kernel_kinds(arch):
+        for pair, policy, (heads, shape) in product(dims, POLICIES, CALLS[op]):
+            dtype, kv_dtype = dtypes[len(found) % len(dtypes)]
+            case = ServingCase(op=op, dtype=dtype, kv_dtype=kv_dtype, head_counts=heads)
+            problem = replace(case, head_dim=pair[0], value_dim=pair[1]).problem(device, shape)
+            decision = decide(problem, policy=policy)
+            if decision.backend == "hip":
+                tiling = PagedTiling.of(decision.problem, decision.knobs)
+                words = [arch, op, "q8" * (dtype in FP8), "kv8" * (kv_dtype in FP8)]
+                words += ["d{}v{}".format(*pair), f"{tiling.rows}x{tiling.keys}"]
+                words += ["plain" * (not tiling.prefetch)]
+                found.setdefault("-".join(filter(None, words)), tiling)
+    return found
+
+
+def widens(tiling):
+    return tiling.problem.kv_dtype != tiling.problem.dtype
+
+
+def pytest_generate_tests(metafunc):
+    if "tiling" in metafunc.fixturenames:
+        tilings = {name: tiling for arch in ARCHS for name, tiling in picked(arch).items()}
+        assert len(tilings) > 200
+        if not metafunc.config.getoption("--exhaustive"):
+            # FP8 pages leave the same plain tile more registers than 16-bit pages do.
+            tilings = {name: t for name, t in tilings.items() if t.prefetch or not widens(t)}
+        metafunc.parametrize("tiling", list(tilings.values()), ids=list(tilings))
+
+
+def test_kernel(tiling):
+    """Features cost registers, so it is compiled with all that do."""
+    problem = tiling.problem
+    features = problem.features | (HUNGRIEST if problem.op == "paged" else set())
+    code = compile_paged(replace(tiling, problem=replace(problem, features=features)))
+    assert code.resources.scratch_bytes == 0
+    assert code.resources.lds_bytes == tiling.lds_bytes <= problem.device.shared_memory
+    # Page numbers are in flight in either variant, so they must not count as loads.
+    loop = [line.replace("_load_dword ", "_page ") for line in main_loop(code.assembly)]
+    assert (min(loads_in_flight(loop)) > 0) == tiling.prefetch
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_merge_does_not_spill_and_both_kernels_assemble(arch):
+    merge = merger(describe_device(arch, present=True, emulated=True), "bf16").code
+    assert merge.resources.scratch_bytes == 0
+    for code in (merge, compile_paged(next(iter(picked(arch).values())))):
+        assert code.binary.startswith(b"\x7fELF")
