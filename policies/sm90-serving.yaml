@@ -2,7 +2,9 @@ version: 1
 description: Tiles for the native serving kernels on NVIDIA Hopper. Reasoned, not measured.
 rules:
   - name: these kernels have not yet run on a card
-    when: {arch: sm90, op: [paged, mla_decode]}
+    when:
+      arch: sm90
+      any: [{op: [paged, mla_decode]}, {op: forward, dtype: float8_*}]
     avoid: [cuda]
 
   - name: one tile serves both decode and prefill where the batch must not matter

@@ -23,10 +23,10 @@ _SIZES = {
 }
 
 
-def _dense(*exclusions: Exclusion) -> Capability:
+def _dense(*exclusions: Exclusion, fp8: bool = False) -> Capability:
     return Capability(
-        dtypes=("float16", "bfloat16"),
-        features=_FEATURES,
+        dtypes=("float16", "bfloat16", *(serving.FP8 if fp8 else ())),
+        features=(*_FEATURES, "scales") if fp8 else _FEATURES,
         archs=("sm90",),
         sizes=_SIZES,
         alignment=16,
@@ -36,7 +36,9 @@ def _dense(*exclusions: Exclusion) -> Capability:
 
 OPS = {
     "forward": Op(
-        capability=_dense(), variants=forward.variants, builder=f"{__name__}.forward:Forward"
+        capability=_dense(fp8=True),
+        variants=forward.variants,
+        builder=f"{__name__}.forward:Forward",
     ),
     "backward": Op(
         capability=_dense(

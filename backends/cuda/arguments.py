@@ -1,5 +1,7 @@
 """A dense or packed call as the parameters of csrc/cuda/arguments.cuh."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,12 @@ from attnkit.backends.common.scores import score_scale
 from attnkit.backends.cuda.runtime import Gpu
 from attnkit.backends.cuda.structs import Struct
 from attnkit.dispatch.calls import ForwardCall
+
+
+def head_table_fields(*names: str) -> str:
+    """The fields of some `HeadTable` members, for a `Struct`."""
+    return " ".join(f"{name}.data:P {name}.batch_stride:q {name}.head_stride:q" for name in names)
+
 
 SHAPE = Struct(
     "Shape",
@@ -30,6 +38,7 @@ MASK_TILES = Struct(
     "MaskTiles", "states:P bits:P batch_stride:i head_stride:i own_stride:i streamed_stride:i"
 )
 ROW_SCRATCH = Struct("RowScratch", "pairs:P d_query:P rows_per_head:i granule:i")
+HEAD_SCALES = Struct("HeadScales", head_table_fields("q", "k", "v"))
 STRUCTS = (SHAPE, SCHEDULE, SCORING, ROWS, MASK, MASK_TILES, ROW_SCRATCH)
 
 _MASK_TYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -37,6 +46,10 @@ _MASK_TYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.f
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def head_table(tensor: Tensor | None) -> tuple[int, ...]:
+    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), *tensor.stride())
 
 
 def tile_count(call: ForwardCall, length: int, rows: int) -> int:
@@ -75,6 +88,13 @@ def pack_scoring(call: ForwardCall, base2: bool) -> bytes:
         threshold(call.dropout_p) if call.dropout_p else 0,
         1 / (1 - call.dropout_p),
     )
+
+
+def pack_head_scales(call: ForwardCall) -> bytes:
+    if call.q_scale is None:
+        return HEAD_SCALES.zeros
+    tables = head_table(call.q_scale), head_table(call.k_scale), head_table(call.v_scale)
+    return HEAD_SCALES.pack(*chain(*tables))
 
 
 def pack_rows(tensor: Tensor) -> bytes:

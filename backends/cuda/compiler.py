@@ -29,7 +29,8 @@ class Program:
     constants: Mapping[str, int | bool]
     """In Python's spelling: `head_dim` becomes `Config::kHeadDim`."""
     formats: Mapping[str, str] = field(default_factory=dict)
-    """Dtypes beside `Config::Element`, which is `dtype`: `page` becomes `Config::Page`."""
+    """Dtypes beside `Config::Element`, which is `dtype`: `page` becomes `Config::Page`.
+    There are matmuls of `dtype` and of `dotted`."""
     matmul_widths: Sequence[int] = ()
     structs: Sequence[Struct] = ()
     """The parameters that the host packs. The compile fails if their layout differs."""
@@ -43,10 +44,12 @@ class Program:
         )
         for name, dtype in self.formats.items():
             members += f"  using {name.title()} = {ELEMENTS[dtype]};\n"
+        operands = sorted({element, ELEMENTS[self.formats.get("dotted", self.dtype)]})
+        matmuls = "".join(wgmma_source(operand, self.matmul_widths) for operand in operands)
         return (
             '#include "cuda/hopper.cuh"\nnamespace attnkit {\n'
             f"struct Config {{\n  using Element = {element};\n{members}}};\n"
-            f'{wgmma_source(element, self.matmul_widths)}}}\n#include "{self.path}"\n'
+            f'{matmuls}}}\n#include "{self.path}"\n'
             f"namespace attnkit {{\n{''.join(struct.assertions() for struct in self.structs)}}}\n"
         )
 

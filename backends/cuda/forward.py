@@ -5,14 +5,17 @@ from itertools import product
 from torch import Tensor
 
 from attnkit.backends.cuda.arguments import (
+    HEAD_SCALES,
     address,
+    pack_head_scales,
     pack_mask,
     pack_rows,
     pack_scoring,
     pack_shape,
     tensor_map,
 )
-from attnkit.backends.cuda.passes import SCHEDULES, Pass, Tiling, padded_dims, tile_bytes
+from attnkit.backends.cuda.fp8 import Widen, in_pairs
+from attnkit.backends.cuda.passes import SCHEDULES, Pass, Tiling, is_fp8, padded_dims, tile_bytes
 from attnkit.backends.cuda.runtime import gpu_at
 from attnkit.backends.cuda.structs import POINTER
 from attnkit.dispatch.backend import Knobs
@@ -72,12 +75,17 @@ class Forward:
                 "producer_registers": 32 if block_m == 192 else 24,
                 "query_in_registers": _spare_registers(problem, block_m, block_n)
                 >= query_registers,
+                "scales": "scales" in problem.features,
             },
+            structs=(HEAD_SCALES,),
         )
+        self._widen = Widen(problem) if is_fp8(problem.dtype) else None
 
     def __call__(self, call: ForwardCall) -> tuple[Tensor, Tensor | None]:
-        run, q = self._pass, call.q
+        run, q, k, v = self._pass, call.q, call.k, call.v
         gpu = gpu_at(q.get_device())
+        if self._widen:
+            q, k, v = in_pairs(q), in_pairs(k), self._widen(gpu, v)
         mask_tiles, _scanned = run.scan_mask(gpu, call.mask)
         blocks, schedule, _counter = run.schedule(gpu, call, q.shape[1])
         out = call.new_output()
@@ -87,11 +95,12 @@ class Forward:
             blocks,
             run.threads,
             tensor_map(gpu, q, run.tiling.own, run.packed),
-            tensor_map(gpu, call.k, run.tiling.streamed, run.packed),
-            tensor_map(gpu, call.v, run.tiling.streamed, run.packed),
+            tensor_map(gpu, k, run.tiling.streamed, run.packed),
+            tensor_map(gpu, v, run.tiling.streamed, run.packed),
             pack_shape(call),
             schedule,
             pack_scoring(call, run.base2),
+            pack_head_scales(call),
             pack_mask(call.mask, call.mask_scale),
             mask_tiles,
             pack_rows(out),

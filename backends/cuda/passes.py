@@ -1,6 +1,6 @@
 """What the forward and backward kernels share on the host: specialisation, schedule, launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from attnkit.backends.cuda.arguments import MASK_TILES, SCHEDULE, STRUCTS, addre
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.mask_scan import MaskScan
 from attnkit.backends.cuda.runtime import Function, Gpu
+from attnkit.backends.cuda.structs import Struct
 from attnkit.dispatch.calls import ForwardCall
 from attnkit.dispatch.problem import Problem
 
@@ -19,9 +20,14 @@ SCHEDULES = ("tiles", "paired")
 OVERRIDES: dict[str, int | bool] = {}
 
 
+def is_fp8(dtype: str) -> bool:
+    return dtype.startswith("float8")
+
+
 def padded_dims(problem: Problem) -> tuple[int, int]:
-    """The head dims that the kernel computes with. TMA fills the extra channels with zeros."""
-    return -(-problem.head_dim // 32) * 32, -(-problem.value_dim // 32) * 32
+    """The 16-bit columns that the kernel computes with. TMA fills the extra ones with zeros."""
+    key_columns = 16 if is_fp8(problem.dtype) else 32
+    return -(-problem.head_dim // 32) * key_columns, -(-problem.value_dim // 32) * 32
 
 
 def tile_bytes(rows: int, *dims: int) -> int:
@@ -51,6 +57,7 @@ class Pass:
         paired: bool,
         base2: bool,
         constants: Mapping[str, int | bool],
+        structs: Sequence[Struct] = (),
     ) -> None:
         features = problem.features
         head_dim, value_dim = padded_dims(problem)
@@ -60,9 +67,11 @@ class Pass:
         self._paired = paired
         self._uneven = not features.isdisjoint(("causal", "window", "mask", "varlen"))
         self._streamed_row_bytes = 2 * (head_dim + value_dim)
+        fp8 = is_fp8(problem.dtype)
         program = Program(
             path=f"cuda/{problem.op}.cu",
-            dtype=problem.dtype,
+            dtype="float16" if fp8 else problem.dtype,
+            formats={"dotted": problem.dtype, "output": "bfloat16" if fp8 else problem.dtype},
             constants={
                 "head_dim": head_dim,
                 "value_dim": value_dim,
@@ -79,7 +88,7 @@ class Pass:
                 **OVERRIDES,
             },
             matmul_widths=(tiling.streamed, head_dim, value_dim, 64),
-            structs=STRUCTS,
+            structs=(*STRUCTS, *structs),
         )
         self.function = Function(program, f"attnkit_{problem.op}", tiling.shared_bytes)
         self.threads = (tiling.own // GROUP_ROWS + 1) * GROUP_THREADS

@@ -1,10 +1,13 @@
 // The forward pass: a persistent block with one warp that loads and up to three warpgroups that
 // compute 64 query rows each. A tile's softmax overlaps the previous tile's P V.
+#include "cuda/head_scales.cuh"
 #include "cuda/tile_scores.cuh"
 #include "cuda/tile_softmax.cuh"
 
 namespace attnkit {
 
+// Q and K are `Dotted`. If that is FP8, each of their kHeadDim columns holds two channels.
+using Dotted = Config::Dotted;
 using Element = Config::Element;
 constexpr int kGroups = Config::kOwnRows / kGroupRows, kStages = Config::kStages;
 
@@ -13,6 +16,7 @@ struct Arguments {
   const Shape &shape;
   const Schedule &schedule;
   const Scoring &scoring;
+  const HeadScales &scales;
   const Mask &mask;
   const MaskTiles &mask_tiles;
   const Rows &out;
@@ -113,6 +117,8 @@ private:
 
   DEVICE void attend(const Work &work, int steps, TileSoftmax &softmax, Output &out) {
     Weights weights;
+    if constexpr (Config::kScales)
+      dot_factor_ = in_.scales.of_dots(work.batch, kv_head(work));
     take_q();
     {
       ScoreTile scores;
@@ -155,9 +161,9 @@ private:
     turns_.take();
     const auto keys = sum_columns(shared_.k[k_at_.stage()]);
     if constexpr (Config::kQueryInRegisters)
-      start_matmul<Element, false>(scores, q_, keys);
+      start_matmul<Dotted, false>(scores, q_, keys);
     else
-      start_matmul<Element, false>(scores, sum_columns(shared_.q, group_ * kGroupRows), keys);
+      start_matmul<Dotted, false>(scores, sum_columns(shared_.q, group_ * kGroupRows), keys);
   }
 
   template <int kPending>
@@ -169,12 +175,22 @@ private:
     k_at_.advance();
     if (!Config::kQueryInRegisters && last)
       release_q();
+    const float unit = Config::kScales ? apply_scales(scores, tile.unit()) : tile.unit();
     tile.squash(scores);
     tile.bias_and_hide(scores);
-    softmax.weigh(scores, tile.unit(), {tile.row_bias(0), tile.row_bias(1)});
+    softmax.weigh(scores, unit, {tile.row_bias(0), tile.row_bias(1)});
     tile.drop(scores);
     scores.pin();
   }
+
+  // A positive factor on plain dot products rides on the unit, which costs no multiplications.
+  DEVICE float apply_scales(ScoreTile &scores, float unit) const {
+    if (!Config::kSoftcap && !Config::kAlibi && !Config::kBase2 && unit * dot_factor_ > 0.0f)
+      return unit * dot_factor_;
+    scores.scale_rows({dot_factor_, dot_factor_});
+    return unit;
+  }
+  DEVICE int kv_head(const Work &work) const { return u32(work.head) / in_.shape.group; }
 
   DEVICE void start_values(Output &out, Weights &weights) {
     shared_.v_pipeline.wait(v_at_);
@@ -190,13 +206,16 @@ private:
     const bool has_sink = in_.scoring.sinks && work.in_sequence(in_.shape);
     const float sink = has_sink ? in_.scoring.sinks[work.head] : -infinity();
     const int batch = work.tensor_batch(), head = work.head;
+    float gain = Config::kDropout ? in_.scoring.keep_factor : 1.0f;
+    if constexpr (Config::kScales)
+      gain *= in_.scales.v.at(work.batch, kv_head(work));
     FOR_UNROLLED (half, 2) {
       const auto [factor, lse] = softmax.finish(half, sink);
       const int row = work.first + group_ * kGroupRows + thread_row(half);
       const int token = work.q_start + row;
       const bool present = row < work.band.q_len;
-      store_row<Element>(out, half, Config::kDropout ? factor * in_.scoring.keep_factor : factor,
-                         in_.out.at(batch, head, token), present ? in_.out.width : 0);
+      store_row<Config::Output>(out, half, factor * gain, in_.out.at(batch, head, token),
+                                present ? in_.out.width : 0);
       if (in_.lse && present && threadIdx.x % 4 == 0)
         in_.lse[(i64(batch) * in_.shape.heads + head) * in_.shape.q_len + token] = lse;
     }
@@ -206,16 +225,17 @@ private:
   Shared &shared_;
   const int group_;
   const Turns<kGroups> turns_;
-  Fragments<Element, Config::kHeadDim> q_;
+  Fragments<Dotted, Config::kHeadDim> q_;
+  float dot_factor_;
   Cursor<1> q_at_;
   Cursor<kStages> k_at_, v_at_;
 };
 
 extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void attnkit_forward(
     PARAMETER TensorMap q, PARAMETER TensorMap k, PARAMETER TensorMap v, PARAMETER Shape shape,
-    PARAMETER Schedule schedule, PARAMETER Scoring scoring, PARAMETER Mask mask,
-    PARAMETER MaskTiles mask_tiles, PARAMETER Rows out, float *lse) {
-  const Arguments arguments{q, k, v, shape, schedule, scoring, mask, mask_tiles, out, lse};
+    PARAMETER Schedule schedule, PARAMETER Scoring scoring, PARAMETER HeadScales scales,
+    PARAMETER Mask mask, PARAMETER MaskTiles mask_tiles, PARAMETER Rows out, float *lse) {
+  const Arguments arguments{q, k, v, shape, schedule, scoring, scales, mask, mask_tiles, out, lse};
   Shared &shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     q.prefetch(), k.prefetch(), v.prefetch();

@@ -6,7 +6,7 @@ from attnkit.dispatch.calls import OPEN
 from attnkit.dispatch.capability import Capability
 
 _FLOATS = ("float16", "bfloat16")
-_FP8 = ("float8_e4m3fn", "float8_e5m2")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 _ATTENTION = ("deterministic", "batch_invariant", "causal", "nonpositive_scale", "lse")
 _DIMS = range(8, 257, 8)
 _LENGTHS = {"q_len": range(2**28 + 1), "kv_len": range(OPEN)}
@@ -27,8 +27,8 @@ OPS = {
     "paged": _op(
         Capability(
             archs=("sm90",),
-            dtypes=(*_FLOATS, *_FP8),
-            kv_dtypes=_FP8,
+            dtypes=(*_FLOATS, *FP8),
+            kv_dtypes=FP8,
             features=(
                 *(*_ATTENTION, "window", "softcap", "alibi", "alibi_sqrt", "sinks", "gqa"),
                 *("value_dim", "varlen", "scales", "kv_starts", "qq_bias", "prefix_ranges"),

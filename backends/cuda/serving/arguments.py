@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from attnkit.backends.common.scores import score_scale
-from attnkit.backends.cuda.arguments import address
+from attnkit.backends.cuda.arguments import address, head_table, head_table_fields
 from attnkit.backends.cuda.structs import Struct
 from attnkit.dispatch.calls import OPEN
 from attnkit.dispatch.serving_calls import PagedCall
@@ -22,11 +22,8 @@ SOURCES = Struct(
 )
 OPTIONS = Struct(
     "Options",
-    "".join(
-        f"{name}.data:P {name}.batch_stride:q {name}.head_stride:q "
-        for name in ("slopes", "q_scale", "k_scale", "v_scale")
-    )
-    + "sinks:P qq_bias:P qq_size:i scale.inner:f scale.outer:f scale.unit:f scale.natural:f",
+    head_table_fields("slopes", "scales.q", "scales.k", "scales.v")
+    + " sinks:P qq_bias:P qq_size:i scale.inner:f scale.outer:f scale.unit:f scale.natural:f",
 )
 RESULTS = Struct(
     "Results",
@@ -81,16 +78,12 @@ def pack_sources(q: Tensor, q_latent: Tensor, k: Tensor, v: Tensor) -> bytes:
     return SOURCES.pack(*_source(q), *_source(q_latent), *_source(k), *_source(v))
 
 
-def _head_table(tensor: Tensor | None) -> tuple[int, ...]:
-    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), *tensor.stride())
-
-
 def pack_options(call: PagedCall, base2: bool) -> bytes:
     return OPTIONS.pack(
-        *_head_table(call.alibi_slopes),
-        *_head_table(call.q_scale),
-        *_head_table(call.k_scale),
-        *_head_table(call.v_scale),
+        *head_table(call.alibi_slopes),
+        *head_table(call.q_scale),
+        *head_table(call.k_scale),
+        *head_table(call.v_scale),
         address(call.sinks),
         address(call.qq_bias),
         0 if call.qq_bias is None else call.qq_bias.shape[0],

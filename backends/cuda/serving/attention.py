@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnkit.backends.cuda.arguments import address
 from attnkit.backends.cuda.compiler import Program
+from attnkit.backends.cuda.passes import is_fp8
 from attnkit.backends.cuda.runtime import Function, Gpu, gpu_at
 from attnkit.backends.cuda.serving import arguments
 from attnkit.backends.cuda.serving.arguments import NOTE, RESULTS, SCHEDULE, STRUCTS
@@ -29,8 +30,8 @@ _BASE2_FEATURES = ("nonpositive_scale", "scales", "alibi", "qq_bias")
 def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program, Program]:
     """The attention and the merge."""
     features, narrow = problem.features, layout.rows == NARROW_ROWS
-    wide_queries = not problem.dtype.startswith("float8")
-    widens_in_registers = narrow and problem.kv_dtype.startswith("float8")
+    wide_queries = not is_fp8(problem.dtype)
+    widens_in_registers = narrow and is_fp8(problem.kv_dtype)
     output = problem.dtype if wide_queries else "bfloat16"
     shared = {
         "group": problem.heads // problem.kv_heads,

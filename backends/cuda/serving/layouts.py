@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from attnkit.backends.cuda.passes import GROUP_ROWS, GROUP_THREADS, tile_bytes
+from attnkit.backends.cuda.passes import GROUP_ROWS, GROUP_THREADS, is_fp8, tile_bytes
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
 
@@ -53,7 +53,7 @@ def layout_of(problem: Problem, rows: int, keys: int, prefetch: bool) -> Layout 
         value_width, warp_keys = _round_up(value_dim, 32 * slices), keys * slices // 4
         if warp_keys not in (16, 32):
             return None
-        per_column = 2 if problem.kv_dtype.startswith("float8") else 1
+        per_column = 2 if is_fp8(problem.kv_dtype) else 1
         stage = tile_bytes(keys, head_width // per_column, value_width // per_column)
         fixed, groups = _narrow_exchange_bytes(slices, warp_keys, value_width), 1
     else:

@@ -1,6 +1,7 @@
 // What the host passes to the paged kernels. backends/cuda/serving/arguments.py packs these.
 #pragma once
 #include "common/scores.h"
+#include "cuda/head_scales.cuh"
 
 namespace attnkit {
 
@@ -30,18 +31,9 @@ struct Sources {
   Source q, q_latent, k, v;
 };
 
-// A (sequence, head) tensor.
-struct HeadTable {
-  const float *data;
-  i64 batch_stride, head_stride;
-
-  DEVICE float at(int sequence, int head) const {
-    return data[sequence * batch_stride + head * head_stride];
-  }
-};
-
 struct Options {
-  HeadTable slopes, q_scale, k_scale, v_scale;
+  HeadTable slopes;
+  HeadScales scales;
   const float *sinks, *qq_bias;
   int qq_size;
   ScoreScale scale;

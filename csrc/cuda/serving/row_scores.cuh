@@ -21,8 +21,7 @@ public:
     }
     if constexpr (Config::kScales)
       (Config::kSoftcap ? scale_.inner : scale_.outer) *=
-          options.q_scale.at(lines.sequence, lines.kv_head) *
-          options.k_scale.at(lines.sequence, lines.kv_head);
+          options.scales.of_dots(lines.sequence, lines.kv_head);
   }
 
   // What turns the scores that `apply` leaves to base 2.

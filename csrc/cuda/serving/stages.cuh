@@ -50,7 +50,7 @@ DEVICE void store_line(const Arguments &in, const Work &work, int line, int firs
   const bool writes_lse = width > 0 && first_channel + thread_column() == 0;
   const float factor =
       result.factor *
-      (Config::kScales ? in.options.v_scale.at(lines.sequence, lines.kv_head) : 1.0f);
+      (Config::kScales ? in.options.scales.v.at(lines.sequence, lines.kv_head) : 1.0f);
   const auto for_each_pair = [&](auto write) {
     FOR_UNROLLED (pair, kColumns / 8)
       if (pair_channel<kFours>(pair) < width)

@@ -27,13 +27,16 @@ struct BFloat16 {
 };
 
 template <bool kE5m2> struct Float8 {
-  static float widen(u8 bits) {
+  static float value(u8 bits) {
     if (kE5m2)
       return Float16::widen(bits << 8);
     const float size = (bits & 0x7f) == 0x7f ? __builtin_nanf("") : Float16::widen(bits % 128 << 7);
     return bits & 0x80 ? -256 * size : 256 * size;
   }
-  static u32 widen_pair(u16 bytes) { return Float16::pack(widen(bytes), widen(bytes >> 8)); }
+  static uint2 widen(u32 bytes) {
+    return {Float16::pack(value(bytes), value(bytes >> 8)),
+            Float16::pack(value(bytes >> 16), value(bytes >> 24))};
+  }
 };
 using Float8E4m3 = Float8<false>;
 using Float8E5m2 = Float8<true>;
@@ -149,12 +152,19 @@ inline void store_matrices(u32 address, const u32 (&x)[4]) {
     matrix_word(rows, i) = x[i];
 }
 
-// The 16 summed elements of one row of A or column of B.
-struct Line {
-  float at[16];
+// The 32 summed bytes of one row of A or column of B.
+struct Terms {
+  u16 at[16];
 };
 
-template <class Element> Line read_line(u64 descriptor, bool transposed, u32 index) {
+template <class Element> float product(Element, u16 a, u16 b) {
+  return Element::widen(a) * Element::widen(b);
+}
+template <bool kE5m2> float product(Float8<kE5m2> format, u16 a, u16 b) {
+  return format.value(a) * format.value(b) + format.value(a >> 8) * format.value(b >> 8);
+}
+
+inline Terms read_line(u64 descriptor, bool transposed, u32 index) {
   const u32 start = descriptor % 0x4000 * 16, leading = (descriptor >> 16) % 0x4000 * 16;
   const u32 stride = (descriptor >> 32) % 0x4000 * 16;
   if (descriptor >> 62 != 1)
@@ -165,9 +175,9 @@ template <class Element> Line read_line(u64 descriptor, bool transposed, u32 ind
                                : start + index / 8 * stride + index % 8 * 128 + k * 2);
   };
   const u8 *base = machine::shared_at(address(15), 2) - address(15);
-  Line line;
+  Terms line;
   for (u32 k = 0; k < 16; ++k)
-    line.at[k] = Element::widen(*reinterpret_cast<const u16 *>(base + address(k)));
+    line.at[k] = *reinterpret_cast<const u16 *>(base + address(k));
   return line;
 }
 
@@ -176,8 +186,7 @@ template <class Element, int kColumns> struct Wgmma {
   static void run(float (&d)[kColumns / 2], u64 a, u64 b, bool add) {
     const u32 row = threadIdx.x % 128 / 32 * 16 + lane_index() / 4;
     machine::defer(machine::kMatmuls, [=, &d] {
-      const Line rows[2] = {read_line<Element>(a, kTransposeA, row),
-                            read_line<Element>(a, kTransposeA, row + 8)};
+      const Terms rows[2] = {read_line(a, kTransposeA, row), read_line(a, kTransposeA, row + 8)};
       multiply(d, rows, b, kTransposeB, add);
     });
   }
@@ -186,11 +195,11 @@ template <class Element, int kColumns> struct Wgmma {
   static void run(float (&d)[kColumns / 2], const u32 (&a)[4], u64 b, bool add) {
     const uint4 issued{a[0], a[1], a[2], a[3]};
     const auto lanes = machine::all_lanes(issued);
-    Line rows[2];
+    Terms rows[2];
     for (int k = 0; k < 16; ++k) {
       const uint4 words = lanes[lane_index() / 4 * 4 + k % 8 / 2];
-      rows[0].at[k] = Element::widen((k < 8 ? words.x : words.z) >> k % 2 * 16);
-      rows[1].at[k] = Element::widen((k < 8 ? words.y : words.w) >> k % 2 * 16);
+      rows[0].at[k] = (k < 8 ? words.x : words.z) >> k % 2 * 16;
+      rows[1].at[k] = (k < 8 ? words.y : words.w) >> k % 2 * 16;
     }
     machine::defer(machine::kMatmuls, [=, &d, &a] {
       if (__builtin_memcmp(a, &issued, sizeof issued))
@@ -200,14 +209,14 @@ template <class Element, int kColumns> struct Wgmma {
   }
 
 private:
-  static void multiply(float *d, const Line (&rows)[2], u64 b, bool transposed, bool add) {
+  static void multiply(float *d, const Terms (&rows)[2], u64 b, bool transposed, bool add) {
     for (int slot = 0; slot < kColumns / 4; ++slot) {
       const u32 index = slot / 2 * 8 + threadIdx.x % 4 * 2 + slot % 2;
-      const Line column = read_line<Element>(b, transposed, index);
+      const Terms column = read_line(b, transposed, index);
       for (int half = 0; half < 2; ++half) {
         float &result = d[slot / 2 * 4 + half * 2 + slot % 2], sum = 0.0f;
         for (int k = 0; k < 16; ++k)
-          sum += rows[half].at[k] * column.at[k];
+          sum += product(Element{}, rows[half].at[k], column.at[k]);
         result = add ? result + sum : sum;
       }
     }
