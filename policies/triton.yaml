@@ -15,7 +15,7 @@ rules:
     when: {backend: triton, op: forward, dtype: float32}
     set: {block_m: 64, block_n: 32}
   - name: Hopper has the room for square tiles
-    when: {backend: triton, op: forward, arch: [sm90, sm10?], value_dim: {max: 128}}
+    when: {backend: triton, op: forward, arch: [sm90, "sm10?"], value_dim: {max: 128}}
     set: {block_m: 128, block_n: 128}
   - name: forward tiles
     when: {backend: triton, op: forward}
@@ -25,7 +25,7 @@ rules:
     when: {backend: triton, op: backward, head_dim: {above: 128, max: 256}}
     set: {block_m: 32}
   - name: Hopper holds 128 keys in two warpgroups
-    when: {backend: triton, op: backward, arch: [sm90, sm10?], dtype: [float16, bfloat16]}
+    when: {backend: triton, op: backward, arch: [sm90, "sm10?"], dtype: [float16, bfloat16]}
     set: {block_m: 64, block_n: 128}
   - name: backward tiles
     when: {backend: triton, op: backward}
