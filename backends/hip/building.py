@@ -10,6 +10,11 @@ _log = logging.getLogger("attnkit")
 _FOLD = 2**22  # as in `workgroup_index` of csrc/hip/wave.h
 
 
+def spills(code: CodeObject) -> bool:
+    """Whether it stores registers in scratch memory. The compiler may also leave a slot unused."""
+    return "Folded Spill" in code.assembly
+
+
 def compile_unspilled(entry: str, arch: str, defines: Defines, waves: range) -> CodeObject:
     """The kernel in `entry`, with WAVES_PER_SIMD the first of `waves` at which nothing spills.
 
@@ -18,7 +23,7 @@ def compile_unspilled(entry: str, arch: str, defines: Defines, waves: range) -> 
     name = "attnkit_" + entry.rpartition("/")[2].removesuffix(".hip")
     for count in waves:
         code = compile_kernel(entry, name, arch, {**defines, "WAVES_PER_SIMD": count})
-        if not code.resources.scratch_bytes:
+        if not spills(code):
             return code
     _log.warning("%s spills registers on %s, and may be slow: %s", name, arch, defines)
     return code

@@ -12,6 +12,7 @@ import pytest
 
 import attnkit
 from attnkit.backends.hip import backend
+from attnkit.backends.hip.building import spills
 from attnkit.backends.hip.chips import ARCHS, FP8, HALVES, NATIVE_FP8
 from attnkit.backends.hip.dense import backward
 from attnkit.backends.hip.dense.variants import tilings
@@ -103,7 +104,7 @@ def test_case(arch, case, request, monkeypatch):
         check_case(case)
     assert any(case.op in run.code.name for run in runs)
     for run in runs:
-        assert not run.code.resources.scratch_bytes, run.code.name
+        assert not spills(run.code), run.code.name
         assert not run.conflict_cycles, run.code.name
 
 

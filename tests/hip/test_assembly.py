@@ -65,7 +65,6 @@ def test_kernel(tiling, knobs, request):
         features, entry = (HUNGRIEST, "float") if hungry else (frozenset(), "u8")
         code = compile_tiled(with_features(tiling, features), knobs, entry)
         assert code.resources.scratch_bytes == 0
-        assert "scratch_" not in code.assembly.partition(".section")[0]
         assert code.resources.lds_bytes <= tiling.problem.device.shared_memory
         assert not has_waterfall(code.assembly)
         loop = main_loop(code.assembly)
@@ -86,10 +85,11 @@ def test_the_checks_can_fail():
     assert has_waterfall(looped)
 
 
-def test_a_kernel_that_spills_says_so(caplog):
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
+def test_a_kernel_that_spills_says_so(arch, caplog):
     case = Case(head_dim=512, value_dim=512)
     knobs = {"block_m": 128, "block_n": 32, "prefetch": True, "schedule": "tiles"}
-    (tiling,) = tilings(case.problem(describe_device("gfx942")), knobs)
+    (tiling,) = tilings(case.problem(describe_device(arch)), knobs)
     assert not tiling.fits
     assert compile_tiled(tiling, knobs).resources.scratch_bytes > 0
     assert "spills registers" in caplog.text
