@@ -42,7 +42,8 @@ def check(name: Name, as_json: AsJson = False) -> None:
 def list_policies(as_json: AsJson = False) -> None:
     """List the built-in policies."""
     from attnkit.dispatch.layers import library
-    from attnkit.policy.library import DEFAULT, built_in_names, locate
+    from attnkit.policy.library import built_in_names, locate
+    from attnkit.policy.rules import DEFAULT
 
     files = {name: library().read(locate(name)) for name in built_in_names()}
     parts = [name for name, _ in files[DEFAULT].extends]

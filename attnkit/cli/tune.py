@@ -49,7 +49,7 @@ def tune(
     from attnkit.dispatch.facts import describe
     from attnkit.dispatch.planner import device_of
     from attnkit.dispatch.steering import best_device
-    from attnkit.policy.library import DEFAULT
+    from attnkit.policy.rules import DEFAULT
 
     device = best_device()
     if device_of(device).emulated:

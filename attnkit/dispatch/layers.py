@@ -11,8 +11,8 @@ from attnkit.dispatch.backend import Knobs
 from attnkit.errors import InputError, PolicyError
 from attnkit.policy.conditions import Named
 from attnkit.policy.environment import Settings, settings
-from attnkit.policy.library import DEFAULT, Library, PolicyName
-from attnkit.policy.rules import Policy, Rule, Source
+from attnkit.policy.library import Library, PolicyName
+from attnkit.policy.rules import DEFAULT, Policy, Rule, Source
 from attnkit.policy.values import Invalid
 
 PolicyLike = Policy | PolicyName

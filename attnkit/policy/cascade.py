@@ -58,12 +58,15 @@ class Request:
         return ranking
 
     def avoider(self, backend: str) -> Rule | None:
-        """The rule that rules `backend` out, unless a stronger one asks for it."""
+        """What rules `backend` out, unless it is forced or preferred by a stronger policy."""
+        if self.order and self.order.force == backend:
+            return None
+        preferring = None
         for rule in self.matching:
-            if backend in rule.prefer or (backend == rule.force and rule is self.order):
-                return None
-            if backend in rule.avoid:
+            if backend in rule.avoid and preferring in (None, rule.policy):
                 return rule
+            if backend in rule.prefer and preferring is None:
+                preferring = rule.policy
         return None
 
     @property

@@ -9,12 +9,10 @@ from pathlib import Path
 
 from attnkit.errors import PolicyError
 from attnkit.policy.reader import PolicyFile, read_policy
-from attnkit.policy.rules import Policy
+from attnkit.policy.rules import DEFAULT, Policy
 from attnkit.policy.schema import Vocabulary
 from attnkit.policy.tree import MOST_BYTES, MOST_LEVELS
 from attnkit.policy.values import Invalid, quote, unknown
-
-DEFAULT = "default"
 
 PolicyName = str | os.PathLike[str]
 
@@ -71,12 +69,13 @@ class Library:
     def load(self, name: PolicyName, origin: str = "") -> Policy:
         """The policy as its files are now. `origin` says who named it, for an error."""
         found = self.files(name, origin)
+        top = next(iter(found))
         rules = [
-            rule if file.by_user else replace(rule, by_user=False)
+            replace(rule, policy=_identity(top) if file.by_user else DEFAULT)
             for file in found.values()
             for rule in file.rules
         ]
-        return self._intern(name=next(iter(found)).name, rules=tuple(rules))
+        return self._intern(name=top.name, rules=tuple(rules))
 
     def files(self, name: PolicyName, origin: str = "") -> dict[Location, PolicyFile]:
         """The named file, then those that it extends, strongest first and each once."""

@@ -122,7 +122,8 @@ def _overruled(rule: Rule, cases: list[Case], earlier: list[tuple[Rule, list[Cas
 
 def _effects(rule: Rule) -> set[tuple[str, str]]:
     return {
-        *(("backend", name) for name in (*rule.prefer, *rule.avoid)),
+        *(("rank", name) for name in (*rule.prefer, *rule.avoid)),
+        *(("avoid", name) for name in rule.avoid),
         *(("require", name) for name in rule.require),
         *(("set", name) for name, _ in rule.knobs),
     }

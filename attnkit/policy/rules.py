@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from attnkit.policy.conditions import Condition, Facts, all_hold
 from attnkit.policy.values import KnobValue
 
+DEFAULT = "default"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
@@ -33,8 +35,13 @@ class Rule:
     knobs: tuple[tuple[str, KnobValue], ...] = ()
     force: str | None = None
     """The only backend to try. Files cannot say this: `backend=` and `ATTNKIT_BACKEND` do."""
-    by_user: bool = True
-    """False for the rules of `default`, whose knobs give way without a warning."""
+    policy: str = ""
+    """The policy that the rule is part of, its own file's or one that extends it."""
+
+    @property
+    def by_user(self) -> bool:
+        """False for the rules of `default`, whose knobs give way without a warning."""
+        return self.policy != DEFAULT
 
     def matches(self, facts: Facts) -> bool:
         return all_hold(self.when, facts)

@@ -98,7 +98,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> Misread:
     if _COMPARISON.search(line):
         return Misread(index + 1, f"cannot read {quote(line)}. {COMPARISON_HINT}")
     cause = " ".join(filter(None, [error.problem, error.context]))
-    hint = ". Put a glob that starts with * in quotes" if "alias" in cause else ""
+    hint = ". Put a glob in quotes" if "alias" in cause or "'?'" in cause else ""
     return Misread(index + 1, f"cannot read {quote(line)} as YAML: {cause}{hint}")
 
 

@@ -182,12 +182,12 @@ def test_each_pass_of_a_training_call_takes_its_own_knobs(install, warned):
 
 
 def test_avoid_adds_up_and_yields_to_a_stronger_wish(toys, write):
-    avoiding = write("- avoid: plain\n- {avoid: tiled}\n- prefer: plain")
+    avoiding = write("- avoid: plain\n- prefer: [tiled, plain]\n- avoid: tiled")
     decision = decide(problem(), policy=avoiding)
     assert decision.backend == "slow"
     assert decision.rejected == {
         "plain": [f"avoided by {avoiding}:3"],
-        "tiled": [f"avoided by {avoiding}:4"],
+        "tiled": [f"avoided by {avoiding}:5"],
     }
     with attnkit.use_policy(avoiding):
         assert decide(problem(), policy=write("- prefer: tiled")).backend == "tiled"

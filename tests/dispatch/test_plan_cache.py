@@ -90,7 +90,10 @@ def test_cached_equals_fresh_across_thresholds_and_policy_changes(
 
 @pytest.mark.parametrize("bound", ["min", "max", "above", "below"])
 @pytest.mark.parametrize("edge", ["batch 4", "q_len 4", "kv_len 4", "tiles_per_unit 12.8"])
-def test_cached_equals_fresh_at_each_kind_of_edge(toys, write, slow_paths, edge, bound):
+def test_cached_equals_fresh_at_each_kind_of_edge(
+    toys, write, slow_paths, edge, bound, monkeypatch
+):
+    monkeypatch.setattr(layers, "rules_of", lambda settings: ())
     fact, value = edge.split()
     policy = write(f"- {{when: {{{fact}: {{{bound}: {value}}}}}, prefer: tiled}}")
     # A batch of 4 has exactly 12.8 tiles for each unit.

@@ -56,6 +56,8 @@ def test_a_rule_that_always_loses_is_named(write):
         - {when: {arch: gfx942, q_len: 64}, set: {block_m: 32, block_n: 32}}
         - {when: {arch: gfx942, q_len: 129}, set: {block_m: 32}}
         - {when: {op: forward}, require: batch_invariant}
+        - {prefer: [sdpa]}
+        - {when: {has: mask}, avoid: sdpa}
     """
     (first, overruled), (second, in_vain) = findings(write(rules))
     assert (first, second) == (5, 8)
