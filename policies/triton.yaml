@@ -1,21 +1,29 @@
 version: 1
-description: Tiles for the dense Triton kernels. Those for sm90 are measured, the others reasoned.
+description: Tiles for the dense Triton kernels. Reasoned from registers and shared memory, not measured.
 # The backend takes the nearest tile that fits the chip.
 rules:
   - name: a few queries fill a small tile, with the heads of a group packed into it
     when: {backend: triton, op: forward, q_len: {max: 4}}
     set: {block_m: 16, block_n: 64}
+  - name: three-pass float32 tiles take four times the shared memory
+    when: {backend: triton, op: forward, dtype: float32}
+    set: {block_m: 64, block_n: 32}
   - name: small grids keep every compute unit busy with 64-row tiles
     when:
       backend: triton
       op: forward
       any: [{q_len: {max: 64}}, {tiles_per_unit: {below: 4}}]
     set: {block_m: 64, block_n: 64}
-  - name: float32 tiles take four times the shared memory
-    when: {backend: triton, op: forward, dtype: float32}
-    set: {block_m: 64, block_n: 32}
+  - name: on short walks, two programs to a multiprocessor hide each other's start
+    when: {backend: triton, op: forward, arch: [sm90, sm10?], kv_len: {max: 1024}, head_dim: {max: 128}}
+    set: {block_m: 64, block_n: 64}
   - name: Hopper has the room for square tiles
-    when: {backend: triton, op: forward, arch: [sm90, "sm10?"], value_dim: {max: 128}}
+    when:
+      backend: triton
+      op: forward
+      arch: [sm90, sm10?]
+      head_dim: {above: 64, max: 192}
+      value_dim: {max: 128}
     set: {block_m: 128, block_n: 128}
   - name: forward tiles
     when: {backend: triton, op: forward}
@@ -25,7 +33,7 @@ rules:
     when: {backend: triton, op: backward, head_dim: {above: 128, max: 256}}
     set: {block_m: 32}
   - name: Hopper holds 128 keys in two warpgroups
-    when: {backend: triton, op: backward, arch: [sm90, "sm10?"], dtype: [float16, bfloat16]}
+    when: {backend: triton, op: backward, arch: [sm90, sm10?], dtype: [float16, bfloat16]}
     set: {block_m: 64, block_n: 128}
   - name: backward tiles
     when: {backend: triton, op: backward}

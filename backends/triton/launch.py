@@ -18,6 +18,7 @@ what an inner tuple holds. An argument that holds tuples therefore ends with a f
 `end: tl.constexpr = 0`. Nor can `is None` test a tuple that holds None.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,12 +48,14 @@ class Strided(NamedTuple):
 
 
 def strided(tensor: Tensor, alignment: int = 0) -> Strided:
-    """`tensor` as an argument. An axis of size 1, or missing at the end, gets stride 0."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    batch, head, row, channel, *_ = *[step if size > 1 else 0 for size, step in axes], 0, 0, 0
-    if alignment and tensor.stride(-1) == 1:
-        return Strided(tensor, batch, head, row, 1, alignment)
-    return Strided(tensor, batch, head, row, channel, 0)
+    """`tensor` as an argument. An outer axis of size 1, or one missing at the end, gets stride 0."""
+    batches, heads, rows, *_ = *tensor.shape, 1, 1
+    steps = tensor.stride()
+    batch, head, row, channel, *_ = *steps, 0, 0, 0
+    outer = batch * (batches > 1), head * (heads > 1), row * (rows > 1)
+    if alignment and steps[-1] == 1:
+        return Strided(tensor, *outer, 1, alignment)
+    return Strided(tensor, *outer, channel, 0)
 
 
 @jit
@@ -65,15 +68,13 @@ def offset_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, row: tl.tensor
 def _kind(value: Any) -> object:
     """All that a compiled kernel assumes of an argument."""
     kind = type(value)
-    if kind is int or kind is float or value is None:
-        return kind
     if kind is Strided:
         return value.base.dtype, value.alignment
-    if isinstance(value, Tensor):
-        return value.dtype
+    if isinstance(value, tuple):
+        return kind, *[None if type(field) is int else _kind(field) for field in value]
     if kind is TensorDescriptor:
         return value.base.dtype, *value.block_shape
-    return kind, *map(_kind, value)
+    return getattr(value, "dtype", kind)
 
 
 def source_of(kernel: Any, args: Sequence[Any]) -> ASTSource:
@@ -87,7 +88,10 @@ def source_of(kernel: Any, args: Sequence[Any]) -> ASTSource:
             return "constexpr"
         if isinstance(value, tuple):
             fields: dict[str, Any] = dict(type(value).__annotations__)
-            if isinstance(value, Strided) and value.alignment:
+            if not isinstance(value, Strided):
+                # `_kind` would not notice a change of its value.
+                assert all(name == "end" for name in fields if fields[name] is tl.constexpr)
+            elif value.alignment:
                 fields["channel"] = tl.constexpr
                 vector = max(value.alignment // value.base.element_size(), 1)
                 for index, multiple in enumerate([value.alignment, vector, vector, vector]):
@@ -122,6 +126,7 @@ def _compile(kernel: Any, args: Sequence[Any], warps: int, stages: int, device: 
 
 
 _compiled: dict[Hashable, Any] = {}
+_thread = threading.local()
 
 
 def _execute(
@@ -133,6 +138,10 @@ def _execute(
             kernel[grid](*args)
         return
     device = torch.cuda.current_device()
+    if getattr(_thread, "device", None) != device:
+        # A new thread has no context yet, and Triton encodes descriptors before it makes one.
+        torch.cuda.set_device(device)
+        _thread.device = device
     kinds = [
         value if parameter.is_constexpr else _kind(value)
         for parameter, value in zip(kernel.params, args, strict=True)
@@ -141,11 +150,11 @@ def _execute(
     compiled = _compiled.get(key)
     if compiled is None:
         compiled = _compiled[key] = _compile(kernel, args, warps, stages, device)
-    compiled[(*grid, 1, 1)[:3]](*args)
+    compiled[grid](*args)
 
 
 def launch(
     kernel: Callable[..., None], grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1
 ) -> None:
     """Runs `kernel` on the current device and stream. Only the grid's first axis may pass 65535."""
-    _execute(kernel, grid, args, warps, stages)
+    _execute(kernel, (*grid, 1, 1)[:3], args, warps, stages)

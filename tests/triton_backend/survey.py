@@ -56,7 +56,7 @@ def overflows(case, arch, knobs):
         # A bound that holds here keeps `variants` right for chips of other sizes too.
         bound = room if launch.name == "_mask_gradient" else shared_memory(problem, config)
         if used > min(room, bound):
-            yield f"{arch} {case.id} {knobs} {launch.name}: {used} bytes, bound {bound}, room {room}"
+            yield f"{arch} {case.id} {knobs} {launch.name}: {used} > {bound} or {room}"
 
 
 def default_tiles(exhaustive):

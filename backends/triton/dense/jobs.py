@@ -26,7 +26,7 @@ def batch_of(call: ForwardCall) -> Batch:
     sequences, heads, q_len, _ = call.q.shape
     _, kv_heads, kv_len, _ = call.k.shape
     if call.cu_seqlens_q is not None:
-        sequences = len(call.cu_seqlens_q) - 1
+        sequences = call.cu_seqlens_q.shape[0] - 1
     return Batch(
         sequences, kv_heads, heads // kv_heads, q_len, kv_len, call.cu_seqlens_q, call.cu_seqlens_k
     )

@@ -31,6 +31,8 @@ class Mask(NamedTuple):
 def mask_argument(mask: Tensor) -> Strided:
     """`mask` as an argument, aligned if every row consists of whole 16-byte vectors."""
     loose = strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
+    if mask.shape[3] == 1:
+        return loose._replace(channel=0)
     extents = (loose.batch | loose.head | loose.row | mask.shape[3]) * mask.element_size()
     aligned = loose.channel == 1 and (extents | mask.data_ptr()) % 16 == 0
     return loose._replace(alignment=16) if aligned else loose
@@ -160,6 +162,9 @@ def scan_mask(call: ForwardCall, config: Config) -> Mask | None:
         head_dim=0,
         value_dim=0,
     )
-    launch(_classify_tiles, (states.numel(),), mask, bits, states, extent, reach, shape)
+    warps = 8 if shape.held * shape.step > 4096 else 4
+    launch(
+        _classify_tiles, (states.numel(),), mask, bits, states, extent, reach, shape, warps=warps
+    )
     launch(_list_tiles, (batch * heads * held_tiles,), states, lists, tiles, warps=1)
     return Mask(mask if bits is None else bits, strided(lists), tiles)

@@ -24,7 +24,7 @@ class Result(NamedTuple):
 
 def result_of(whole: Tensor, shares: int, alignment: int) -> Result:
     """The argument for `whole`, with room for its parts if there is more than one share."""
-    shape = (shares * len(whole), *whole.shape[1:]) if shares > 1 else (0,)
+    shape = (shares * whole.shape[0], *whole.shape[1:]) if shares > 1 else (0,)
     parts = torch.empty(shape, dtype=torch.float32, device=whole.device)
     return Result(strided(whole, alignment), strided(parts, alignment))
 

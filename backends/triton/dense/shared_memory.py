@@ -28,7 +28,7 @@ def shared_memory(problem: Problem, config: Config) -> int:
         converted *= 2 if config.holds_keys else 1
 
     scratch = _BARRIERS_AND_STATISTICS
-    weights = config.held * config.step * operand * copies
+    weights = config.held * config.step * operand * copies * (1 + (problem.op == "backward"))
     if config.fused:
         scratch += weights + config.step * key_width * 4
         scratch += config.held * key_width * size * copies * (size == 4 or config.slice_width > 0)
