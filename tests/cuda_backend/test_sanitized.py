@@ -1,0 +1,32 @@
+"""compute-sanitizer finds no bad access on ragged sizes."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.cuda_backend.ragged import KINDS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", range(len(KINDS)))
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_memcheck_is_clean(backend, kind):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    if backend == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--print-limit=3"]
+    command += ["--report-api-errors=no", sys.executable, "-m", "tests.cuda_backend.ragged"]
+    run = subprocess.run(
+        [*command, backend, str(kind)],
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "ran " in run.stdout
+    assert "ERROR SUMMARY: 0 errors" in run.stdout
