@@ -9,6 +9,7 @@ from attnkit.dispatch.serving_calls import PagedCall
 
 # Batch-invariant cuts. They fix the order of a sequence's sums, so no policy may change them.
 _PIECE_KEYS = 512
+"""For each 128 channels of the values, so that a piece reads far more than it writes."""
 _MOST_PIECES = 32
 _LONGEST_CUT = 4
 
@@ -83,12 +84,13 @@ class Dealer:
     def invariant(self) -> Deal:
         """Pieces whose size follows from their own sequence alone."""
         longest = min(self._queries, _LONGEST_CUT)
-        most = min(_ceil(capacity(self._call), _PIECE_KEYS), _MOST_PIECES)
+        keys = _PIECE_KEYS * _ceil(self._layout.value_width, 128)
+        most = min(_ceil(capacity(self._call), keys), _MOST_PIECES)
         if not self._packed and self._queries > longest:
             most = 1
         short_tiles = _ceil(longest * self._group, self._layout.rows)
-        turns = min(most, _ceil(self._call.max_seqlen_k, _PIECE_KEYS))
-        least = _PIECE_KEYS // self._layout.keys
+        turns = min(most, _ceil(self._call.max_seqlen_k, keys))
+        least = keys // self._layout.keys
         # The merge's order follows `likely_pieces`, so that is fixed too.
         return self._cut(most, least, longest, short_tiles, turns=turns, likely_pieces=8)
 

@@ -1,5 +1,5 @@
-// Paged attention and MLA decode, around the `Consumer` of narrow.cu or wide.cu. The first
-// warpgroup gathers keys through the block table, and its first warp also finds the work.
+// Paged attention and MLA decode, around the `Form` of narrow.cu or wide.cu. The first warpgroup
+// gathers keys through the block table, and its first warp also finds the work.
 #pragma once
 #include "cuda/serving/schedules.cuh"
 #include "cuda/serving/stages.cuh"
@@ -13,20 +13,20 @@ template <> struct ScheduleOf<true> {
   using Type = StreamSchedule;
 };
 
-template <class Consumer> struct Shared {
-  Consumer::Tiles tiles;
-  Consumer::Exchange exchange;
+template <class Form> struct Shared {
+  Form::Tiles tiles;
+  Form::Exchange exchange;
   ScheduleOf<Config::kStreamK>::Type schedule;
   WorkQueue<Work> queue;
   Pipeline<kStages> pipeline;
 };
 
-template <class Consumer> class Loader {
-  using Keys = Consumer::Tiles::KeyGather;
-  using Values = Consumer::Tiles::ValueGather;
+template <class Form> class Loader {
+  using Keys = Form::Tiles::KeyGather;
+  using Values = Form::Tiles::ValueGather;
 
 public:
-  DEVICE Loader(const Arguments &arguments, Shared<Consumer> &shared)
+  DEVICE Loader(const Arguments &arguments, Shared<Form> &shared)
       : in_(arguments), shared_(shared) {}
 
   DEVICE void load(const Work &work, int steps) {
@@ -60,14 +60,14 @@ public:
 
 private:
   const Arguments &in_;
-  Shared<Consumer> &shared_;
-  Consumer::QueryLoader queries_;
+  Shared<Form> &shared_;
+  Form::QueryLoader queries_;
   Cursor<kStages> at_;
 };
 
-template <class Consumer>
-DEVICE void produce(const Arguments &in, Shared<Consumer> &shared, bool schedules) {
-  Loader<Consumer> loader(in, shared);
+template <class Form>
+DEVICE void produce(const Arguments &in, Shared<Form> &shared, bool schedules) {
+  Loader<Form> loader(in, shared);
   if (schedules) {
     Cursor<2> at;
     shared.schedule.for_each(in.batch, in.schedule, in.results.notes, [&](const Work &work) {
@@ -80,11 +80,11 @@ DEVICE void produce(const Arguments &in, Shared<Consumer> &shared, bool schedule
   wait_for_copies();
 }
 
-template <class Consumer> DEVICE void run_block(const Arguments &in) {
-  static_assert(sizeof(Shared<Consumer>) <= Config::kSharedBytes);
+template <class Form> DEVICE void run_block(const Arguments &in) {
+  static_assert(sizeof(Shared<Form>) <= Config::kSharedBytes);
   constexpr int kGroups = kConsumerWarps / 4, kLoaderRegisters = Config::kLoaderRegisters;
   constexpr int kAtLaunch = 512 / (kGroups + 1) / Config::kBlocksPerUnit / 8 * 8;
-  Shared<Consumer> &shared = dynamic_shared<Shared<Consumer>>();
+  Shared<Form> &shared = dynamic_shared<Shared<Form>>();
   if (threadIdx.x == Config::kThreads - 1) {
     shared.queue.pipeline.init(1, 3 + kConsumerWarps);
     shared.pipeline.init(kGroupThreads, kConsumerWarps);
@@ -100,9 +100,8 @@ template <class Consumer> DEVICE void run_block(const Arguments &in) {
   } else {
     if constexpr (kAtLaunch < 256)
       grow_registers<(kAtLaunch * (kGroups + 1) - kLoaderRegisters) / kGroups / 8 * 8>();
-    Consumer consumer;
-    shared.queue.drain(
-        [&](const Work &work, int steps) { consumer.attend(in, shared, work, steps); });
+    typename Form::Consumer consumer(in, shared);
+    shared.queue.drain([&](const Work &work, int steps) { consumer.attend(work, steps); });
   }
 }
 

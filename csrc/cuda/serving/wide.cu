@@ -2,176 +2,210 @@
 // each 64 lines, on `wgmma`. MLA's output is too wide for one warpgroup, so a second one follows
 // the first: it is handed the weights, and sums the other half of the channels.
 #include "cuda/serving/attend.cuh"
+#include "cuda/serving/handover.cuh"
 
 namespace attnkit {
 
-class Consumer {
-  static constexpr int kRows = Config::kRows, kSlices = Config::kSlices;
-  static constexpr int kChannels = Config::kValueWidth / kSlices;
-  using Scores = Accumulator<kKeys>;
-  using Weights = Fragments<Element, kKeys>;
-  using Output = Accumulator<kChannels>;
-  using QueryTile = SharedTile<kRows, Config::kHeadWidth>;
-  using LatentTile = SharedTile<kRows, Config::kValueWidth>;
-  static_assert(kSlices == 1 || (kSlices == 2 && kRows == kGroupRows));
+constexpr int kRows = Config::kRows, kChannels = Config::kValueWidth / Config::kSlices;
+constexpr bool kFollowed = Config::kSlices > 1;
+// Overlapping a softmax with the P V before it holds two stages, so it needs a third to load.
+constexpr bool kOverlaps = kRows > kGroupRows &&kStages > 2 && Config::kMayOverlap;
+static_assert(!kFollowed || (Config::kSlices == 2 && kRows == kGroupRows));
 
-public:
+using Scores = Accumulator<kKeys>;
+using Weights = Fragments<Element, kKeys>;
+using Output = Accumulator<kChannels>;
+using QueryTile = SharedTile<kRows, Config::kHeadWidth>;
+using LatentTile = SharedTile<kRows, Config::kValueWidth>;
+
+struct Wide {
   struct Tiles : Ring<Element> {
     [[no_unique_address]] Buffers<LatentTile, Config::kLatent> q_latent;
     QueryTile q;
   };
-
   struct Exchange {
-    // From each thread of the leader to the same thread of the follower.
-    Buffers<uint4[kGroupThreads], (kSlices > 1 ? Weights::kSteps : 0)> weights;
-    Buffers<float2, (kSlices > 1 ? kGroupThreads : 0)> factors;
-    Pipeline<1> queries, handover;
+    Buffers<Handover<Weights>, kFollowed> handover;
+    Pipeline<1> queries;
 
     DEVICE void init() {
       queries.init(kGroupThreads, kRows / 16);
-      handover.init(kGroupThreads, 4);
+      if constexpr (kFollowed)
+        handover[0].init();
     }
   };
+  class QueryLoader;
+  class Consumer;
+};
 
-  class QueryLoader {
-    using Main = Gather<Config::Query, Element, Config::kHeadDim, QueryTile>;
-    using Latent = Gather<Config::Query, Element, Config::kValueDim, LatentTile>;
+class Wide::QueryLoader {
+  using Main = Gather<Config::Query, Element, Config::kHeadDim, QueryTile>;
+  using Latent = Gather<Config::Query, Element, Config::kValueDim, LatentTile>;
 
-  public:
-    template <class Shared>
-    DEVICE void load(const Arguments &in, Shared &shared, const Work &work) {
-      const Line own(work.lines, Main::own_row());
-      const bool present = Main::own_row() < work.lines.count;
-      Barrier &full = shared.exchange.queries.acquire(at_);
-      Main::start(shared.tiles.q, in.sources.q.at(own.token, 0, own.head), present);
-      if constexpr (Config::kLatent)
-        Latent::start(shared.tiles.q_latent[0], in.sources.q_latent.at(own.token, 0, own.head),
-                      present);
-      publish<Main::kWidens>(full, [&] { Main::widen(shared.tiles.q); });
-      at_.advance();
-    }
-
-  private:
-    Cursor<1> at_;
-  };
-
-  template <class Shared>
-  DEVICE void attend(const Arguments &in, Shared &shared, const Work &work, int steps) {
-    if (kSlices > 1 && group_ > 0)
-      follow(in, shared, work, steps);
-    else
-      lead(in, shared, work, steps);
-  }
-
-private:
-  DEVICE int first_row() const { return kSlices > 1 ? 0 : group_ * kGroupRows; }
-  DEVICE int line(int half) const { return first_row() + thread_row(half); }
-
-  template <class Shared>
-  DEVICE void lead(const Arguments &in, Shared &shared, const Work &work, int steps) {
-    Exchange &exchange = shared.exchange;
-    const RowScores rows(in.batch, in.options, work, line(0));
-    TileSoftmax softmax;
-    Output out;
-    out.clear();
-    if (steps > 0)
-      exchange.queries.wait(q_at_);
-#pragma unroll 1
-    for (int key = work.keys.begin; steps > 0; --steps, key += kKeys) {
-      Scores scores;
-      wait_for_stage(shared);
-      start_matmul<Element, false>(scores, sum_columns(shared.tiles.q, first_row()),
-                                   sum_columns(shared.tiles.k[at_.stage()]));
-      if constexpr (Config::kLatent)
-        start_matmul<Element, true>(scores, sum_columns(shared.tiles.q_latent[0]),
-                                    sum_columns(shared.tiles.v[at_.stage()]));
-      finish_matmuls<0>(scores);
-      if (steps == 1) {
-        exchange.queries.release(q_at_);
-        q_at_.advance();
-      }
-      rows.apply(scores, key);
-      softmax.weigh(scores, rows.unit(), {-0.0f, -0.0f});
-      Weights weights;
-      weights.round_from(scores);
-      if constexpr (kSlices > 1) {
-        Accumulator<8> factors{{1.0f, 1.0f, 1.0f, 1.0f}};
-        softmax.rescale(factors);
-        hand_over(exchange, {factors.at(0, 0), factors.at(1, 0)}, &weights);
-      }
-      softmax.rescale(out);
-      start_matmul<Element, true>(out, weights, sum_rows(shared.tiles.v[at_.stage()]));
-      finish_stage(shared, out);
-    }
-    RowResult results[2];
-    FOR_UNROLLED (half, 2)
-      results[half] = softmax.finish(half, sink_of(in, work, line(half)));
-    if constexpr (kSlices > 1)
-      hand_over(exchange, {results[0].factor, results[1].factor}, nullptr);
-    FOR_UNROLLED (half, 2)
-      store_line<false>(in, work, line(half), 0, out, half, results[half]);
-  }
-
-  template <class Shared>
-  DEVICE void follow(const Arguments &in, Shared &shared, const Work &work, int steps) {
-    Output out;
-    out.clear();
-#pragma unroll 1
-    for (; steps > 0; --steps) {
-      Weights weights;
-      wait_for_stage(shared);
-      const float2 factors = take_over(shared.exchange, &weights);
-      if (__any_sync(kAllLanes, factors.x != 1.0f || factors.y != 1.0f))
-        out.scale_rows({factors.x, factors.y});
-      start_matmul<Element, true>(out, weights,
-                                  sum_rows(shared.tiles.v[at_.stage()], kChannels / kChunk));
-      finish_stage(shared, out);
-    }
-    const float2 factors = take_over(shared.exchange, nullptr);
-    FOR_UNROLLED (half, 2)
-      store_line<false>(in, work, line(half), kChannels, out, half, {half ? factors.y : factors.x});
-  }
-
-  template <class Shared> DEVICE void wait_for_stage(Shared &shared) const {
-    shared.pipeline.wait(at_);
-    // The copies are ordinary writes, which their threads could not wait for and fence.
-    if constexpr (Config::kFence)
-      fence_async_proxy();
-  }
-  template <class Shared> DEVICE void finish_stage(Shared &shared, Output &out) {
-    finish_matmuls<0>(out);
-    shared.pipeline.release(at_);
+public:
+  DEVICE void load(const Arguments &in, Shared<Wide> &shared, const Work &work) {
+    const Line own(work.lines, Main::own_row());
+    const bool present = Main::own_row() < work.lines.count;
+    Barrier &full = shared.exchange.queries.acquire(at_);
+    Main::start(shared.tiles.q, in.sources.q.at(own.token, 0, own.head), present);
+    if constexpr (Config::kLatent)
+      Latent::start(shared.tiles.q_latent[0], in.sources.q_latent.at(own.token, 0, own.head),
+                    present);
+    publish<Main::kWidens>(full, [&] { Main::widen(shared.tiles.q); });
     at_.advance();
   }
 
-  DEVICE void hand_over(Exchange &exchange, float2 factors, const Weights *weights) {
-    Barrier &full = exchange.handover.acquire(handover_at_);
-    exchange.factors[threadIdx.x % kGroupThreads] = factors;
-    if (weights)
-      FOR_UNROLLED (step, Weights::kSteps) {
-        const u32(&x)[4] = weights->pairs[step];
-        exchange.weights[step][threadIdx.x % kGroupThreads] = {x[0], x[1], x[2], x[3]};
-      }
-    full.arrive();
-    handover_at_.advance();
-  }
-  DEVICE float2 take_over(Exchange &exchange, Weights *weights) {
-    exchange.handover.wait(handover_at_);
-    const float2 factors = exchange.factors[threadIdx.x % kGroupThreads];
-    if (weights)
-      FOR_UNROLLED (step, Weights::kSteps) {
-        const uint4 x = exchange.weights[step][threadIdx.x % kGroupThreads];
-        u32(&pairs)[4] = weights->pairs[step];
-        pairs[0] = x.x, pairs[1] = x.y, pairs[2] = x.z, pairs[3] = x.w;
-      }
-    __syncwarp();
-    exchange.handover.release(handover_at_);
-    handover_at_.advance();
-    return factors;
+private:
+  Cursor<1> at_;
+};
+
+class Wide::Consumer {
+public:
+  DEVICE Consumer(const Arguments &arguments, Shared<Wide> &shared)
+      : in_(arguments), shared_(shared) {}
+
+  DEVICE void attend(const Work &work, int steps) {
+    Output out;
+    out.clear();
+    if (kFollowed && group_ > 0)
+      return follow(work, steps, out);
+    Progress progress{RowScores(in_.batch, in_.options, work, line(0)), {}, work.keys.begin, steps};
+    if (steps > 0) {
+      shared_.exchange.queries.wait(q_at_);
+      kOverlaps ? run_overlapped(progress, out) : run_in_order(progress, out);
+    }
+    RowResult results[2];
+    FOR_UNROLLED (half, 2)
+      results[half] = progress.softmax.finish(half, sink_of(in_, work, line(half)));
+    if constexpr (kFollowed) {
+      handover().write(handover_at_, {results[0].factor, results[1].factor});
+      handover().send(handover_at_);
+    }
+    FOR_UNROLLED (half, 2)
+      store_line<false>(in_, work, line(half), 0, out, half, results[half]);
   }
 
+private:
+  struct Progress {
+    RowScores rows;
+    TileSoftmax softmax;
+    int key, steps_left;
+  };
+
+  DEVICE void run_overlapped(Progress &progress, Output &out) {
+    Weights weights;
+    {
+      Scores scores;
+      start_scores(scores);
+      turns_.pass();
+      weigh<0>(progress, scores);
+      weights.round_from(scores);
+    }
+#pragma unroll 1
+    while (progress.steps_left > 0) {
+      Scores scores;
+      start_scores(scores);
+      start_values(out, weights);
+      turns_.pass();
+      weigh<1>(progress, scores);
+      shared_.pipeline.hold_order(v_at_);
+      finish_values(out);
+      weights.round_from(scores);
+      progress.softmax.rescale(out);
+    }
+    start_values(out, weights);
+    finish_values(out);
+  }
+
+  DEVICE void run_in_order(Progress &progress, Output &out) {
+#pragma unroll 1
+    do {
+      Scores scores;
+      Weights weights;
+      start_scores(scores);
+      turns_.pass();
+      weigh<0>(progress, scores);
+      weights.round_from(scores);
+      if constexpr (kFollowed) {
+        Accumulator<8> factors{{1.0f, 1.0f, 1.0f, 1.0f}};
+        progress.softmax.rescale(factors);
+        handover().write(handover_at_, {factors.at(0, 0), factors.at(1, 0)}, &weights);
+      }
+      progress.softmax.rescale(out);
+      start_values(out, weights);
+      // Only now, so that the follower's matmul is still running when the next Q K is issued.
+      if constexpr (kFollowed)
+        handover().send(handover_at_);
+      finish_values(out);
+    } while (progress.steps_left > 0);
+  }
+
+  DEVICE void follow(const Work &work, int steps, Output &out) {
+#pragma unroll 1
+    for (; steps > 0; --steps) {
+      Weights weights;
+      wait_for_stage(v_at_);
+      const float2 factors = handover().receive(handover_at_, &weights);
+      if (__any_sync(kAllLanes, factors.x != 1.0f || factors.y != 1.0f))
+        out.scale_rows({factors.x, factors.y});
+      start_values(out, weights, kChannels);
+      finish_values(out);
+    }
+    const float2 factors = handover().receive(handover_at_);
+    FOR_UNROLLED (half, 2)
+      store_line<false>(in_, work, line(half), kChannels, out, half,
+                        {half ? factors.y : factors.x});
+  }
+
+  DEVICE void wait_for_stage(Cursor<kStages> at) const {
+    shared_.pipeline.wait(at);
+    // The copies are ordinary writes, which their own threads do not wait for, and so cannot fence.
+    if constexpr (Config::kFence)
+      fence_async_proxy();
+  }
+
+  DEVICE void start_scores(Scores &scores) {
+    Tiles &tiles = shared_.tiles;
+    wait_for_stage(k_at_);
+    turns_.take();
+    start_matmul<Element, false>(scores, sum_columns(tiles.q, first_row()),
+                                 sum_columns(tiles.k[k_at_.stage()]));
+    if constexpr (Config::kLatent)
+      start_matmul<Element, true>(scores, sum_columns(tiles.q_latent[0]),
+                                  sum_columns(tiles.v[k_at_.stage()]));
+    k_at_.advance();
+  }
+
+  template <int kPending> DEVICE void weigh(Progress &progress, Scores &scores) {
+    finish_matmuls<kPending>(scores);
+    if (--progress.steps_left == 0) {
+      shared_.exchange.queries.release(q_at_);
+      q_at_.advance();
+    }
+    progress.rows.apply(scores, progress.key);
+    progress.softmax.weigh(scores, progress.rows.unit(), {-0.0f, -0.0f});
+    progress.key += kKeys;
+    scores.pin();
+  }
+
+  DEVICE void start_values(Output &out, Weights &weights, int first_channel = 0) {
+    start_matmul<Element, true>(out, weights,
+                                sum_rows(shared_.tiles.v[v_at_.stage()], first_channel / kChunk));
+  }
+  DEVICE void finish_values(Output &out) {
+    finish_matmuls<0>(out);
+    shared_.pipeline.release(v_at_);
+    v_at_.advance();
+  }
+
+  DEVICE int first_row() const { return kFollowed ? 0 : group_ * kGroupRows; }
+  DEVICE int line(int half) const { return first_row() + thread_row(half); }
+  DEVICE Handover<Weights> &handover() const { return shared_.exchange.handover[0]; }
+
+  const Arguments &in_;
+  Shared<Wide> &shared_;
   const int group_ = uniform(threadIdx.x / kGroupThreads - 1);
-  Cursor<kStages> at_;
+  const Turns<kRows / kGroupRows> turns_{group_};
+  Cursor<kStages> k_at_, v_at_;
   Cursor<1> q_at_, handover_at_;
 };
 
@@ -179,7 +213,7 @@ extern "C" __global__
 __launch_bounds__(Config::kThreads, Config::kBlocksPerUnit) void attnkit_attend(
     PARAMETER Batch batch, PARAMETER Sources sources, PARAMETER Options options,
     PARAMETER Schedule schedule, PARAMETER Results results) {
-  run_block<Consumer>({batch, sources, options, schedule, results});
+  run_block<Wide>({batch, sources, options, schedule, results});
 }
 
 } // namespace attnkit
