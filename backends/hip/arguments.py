@@ -1,20 +1,22 @@
 """Packs a kernel's argument struct by the layout that the compiler reported for it.
 
-A struct's value is a mapping by field name or a sequence in field order, an array's is a sequence,
+A struct's value is a dict by field name or a sequence in field order, an array's is a sequence,
 and a pointer's is a tensor or None. Python holds no second copy of the struct that could go stale.
 """
 
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
 from attnkit.errors import KernelError
 
-Arguments = Mapping[str, Any]
+Arguments = dict[str, Any]
 AddressOf = Callable[[Tensor, bool], int]
 """Gives the address of a tensor, and is told whether the kernel may write to it."""
 
@@ -37,6 +39,7 @@ _SCALARS = {
     "unsigned int": "I",
     "unsigned long long": "Q",
 }
+_NUMBER_CODES = frozenset(_SCALARS.values())
 _HEADING = re.compile(
     r"^ +0 \| (?:struct|class) (.+)\n((?: +\S+ \|  .*\n)*) +\| \[sizeof=(\d+)", re.M
 )
@@ -116,25 +119,32 @@ class ArgumentLayout:
         return _Member(path, offset, size, parts=tuple(members.values()), names=tuple(members))
 
 
+def _in_order(member: _Member, value: Any) -> Sequence[Any]:
+    if isinstance(value, dict):
+        if len(value) == len(member.names):
+            with suppress(KeyError):
+                return [value[name] for name in member.names]
+        odd = ", ".join(sorted(value.keys() ^ set(member.names)))
+        raise KernelError(f"{member.path} has missing or unknown fields: {odd}")
+    if isinstance(value, (tuple, list)) and len(value) == len(member.parts):
+        return value
+    raise KernelError(f"{member.path} takes {len(member.parts)} values")
+
+
 def _flatten(member: _Member, value: Any, address_of: AddressOf, values: list[Any]) -> None:
-    if isinstance(value, Mapping):
-        if value.keys() != set(member.names):
-            odd = ", ".join(sorted(value.keys() ^ set(member.names)))
-            raise KernelError(f"{member.path} has missing or unknown fields: {odd}")
-        value = [value[name] for name in member.names]
-    elif not isinstance(value, tuple | list) or len(value) != len(member.parts):
-        raise KernelError(f"{member.path} takes {len(member.parts)} values")
-    for part, item in zip(member.parts, value, strict=True):
-        if not part.code:
-            _flatten(part, item, address_of, values)
-        elif part.code not in "PW":
-            if isinstance(item, Tensor) or item is None:
+    # This runs for every launch, so the commonest kinds come first.
+    for part, item in zip(member.parts, _in_order(member, value), strict=False):
+        code = part.code
+        if code in _NUMBER_CODES:
+            if not isinstance(item, (int, float, Real)):
                 raise KernelError(f"{part.path} takes a number, not {type(item).__name__}")
             values.append(item)
-        elif isinstance(item, Tensor):
-            values.append(address_of(item, part.code == "W"))
+        elif not code:
+            _flatten(part, item, address_of, values)
         elif item is None:
             values.append(0)
+        elif isinstance(item, Tensor):
+            values.append(address_of(item, code == "W"))
         else:
             raise KernelError(f"{part.path} takes a tensor or None, not {type(item).__name__}")
 

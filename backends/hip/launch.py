@@ -20,6 +20,7 @@ class Launcher:
         if code.arch != device.arch:
             raise KernelError(f"{code.name} was compiled for {code.arch}, not {device.arch}")
         self.code = code
+        _ = code.binary  # for the emulator too, so that all it has run is known to assemble
         self._start: Callable[[Grid, Arguments], object]
         # Either side is imported only where it is used.
         if device.emulated:

@@ -58,7 +58,7 @@ class Runtime:
 
 def loaded_library(memory_map: str) -> str:
     """The path of the HIP library in a process's memory map, preferring torch's own copy."""
-    paths = re.findall(r" (/.*/libamdhip64[\w-]*\.so[.\d]*)$", memory_map, re.MULTILINE)
+    paths = re.findall(r" (/.*/libamdhip64[^/\n]*)$", memory_map, re.MULTILINE)
     if not paths:
         raise KernelError("torch has not loaded a HIP runtime: install torch's ROCm build")
     own = [path for path in paths if Path(path).is_relative_to(Path(torch.__file__).parent)]

@@ -187,6 +187,8 @@ struct Table {
 
 private:
   [[gnu::noinline]] void append(Behaviour behaviour, const char *const *parts) {
+    if (size == sizeof opcodes / sizeof(Opcode))
+      __builtin_trap();
     Opcode &opcode = opcodes[size++] = {{}, behaviour};
     for (char *end = opcode.name; *parts; ++parts)
       for (const char *letter = *parts; *letter; ++letter)

@@ -88,7 +88,7 @@ inline bool repeats_lds_write(const Wave &wave, u32 address, const u8 *data, int
 }
 
 inline void write_lds(Wave &wave, Queue queue, u32 address, const u8 *data, int bytes) {
-  if (!repeats_lds_write(wave, address, data, bytes))
+  if (queue == kVectorMemory || !repeats_lds_write(wave, address, data, bytes))
     if (u8 *place = claim_lds(wave, queue, address, bytes))
       __builtin_memcpy(place, data, bytes);
 }

@@ -113,7 +113,7 @@ def test_grids_that_the_runtime_would_wrap_or_refuse(code, seen, stream):
 
 def test_torchs_own_copy_of_the_library_wins():
     own = Path(torch.__file__).with_name("lib") / "libamdhip64.so"
-    system, line = "/opt/rocm 7/lib/libamdhip64.so.7.0.7", "7f00-7f01 r-xp 0 08:01 77      {}\n"
+    system, line = "/a b/libamdhip64.so.6.3.42134-9a63ab0", "7f00-7f01 r-xp 0 08:01 77      {}\n"
     assert runtime.loaded_library(line.format(system)) == system
     assert runtime.loaded_library(line.format(system) + line.format(own)) == str(own)
     with pytest.raises(KernelError, match="ROCm build"):

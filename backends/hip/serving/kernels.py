@@ -92,9 +92,14 @@ class Paged:
             "results": self._results(call, out, splits, lengths),
         }
         slots = _slots(lengths, tiling.rows, group)
-        arguments = {"cache": cache, "q": _as_tokens(q), "q_rope": _as_tokens(q_rope)}
-        arguments |= {"slots": slots, "kv_heads": problem.kv_heads}
-        arguments |= {"least_tiles": splits.least_tiles, **self._options(call)}
+        arguments = self._options(call) | {
+            "cache": cache,
+            "q": _as_tokens(q),
+            "q_rope": _as_tokens(q_rope),
+            "slots": slots,
+            "kv_heads": problem.kv_heads,
+            "least_tiles": splits.least_tiles,
+        }
         self._attend(folded_grid(splits.most * slots * problem.kv_heads), shared | arguments)
         if splits.most > 1:
             slots, channels = _slots(lengths, 1, 1), problem.value_dim

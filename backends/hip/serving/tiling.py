@@ -1,6 +1,7 @@
 """The tiles that fit a serving problem's chip, and the macros that each stands for."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from attnkit.backends.hip.chips import ELEMENTS, FP8, itemsize
@@ -34,7 +35,7 @@ class PagedTiling:
     def of(cls, problem: Problem, knobs: Knobs) -> "PagedTiling":
         return cls(problem, int(knobs["block_m"]), int(knobs["block_n"]), bool(knobs["prefetch"]))
 
-    @property
+    @cached_property
     def in_base2(self) -> bool:
         return not self.problem.features.isdisjoint(_IN_BASE2)
 
@@ -66,7 +67,7 @@ class PagedTiling:
         two_fit = self._workgroups_in_lds * self.waves >= 2 * _SIMDS
         return range(2 if two_fit and self._registers <= _REGISTERS // 2 else 1, 0, -1)
 
-    @property
+    @cached_property
     def resident_workgroups(self) -> int:
         """About how many run at once on the whole chip."""
         by_registers = self.waves_per_simd[0] * _SIMDS // self.waves
