@@ -1,21 +1,26 @@
 version: 1
-description: Tiles for the Triton serving kernels. Reasoned, not measured.
+description: Tiles for the Triton serving kernels. Reasoned from the compiled code, not measured.
+# Where a tile does not fit a chip, the knobs give way from the last to the first.
 rules:
   - name: one tile serves both decode and prefill where the batch must not matter
     when: {backend: triton, op: paged, has: batch_invariant}
-    set: {block_m: 64, block_n: 64}
+    set: {block_m: 64, prefetch: true, block_n: 64}
+
+  - name: many heads on one KV head fill a larger tile
+    when: {backend: triton, op: paged, q_len: {max: 4}, kv_heads: 1, heads: {min: 32}}
+    set: {block_m: 64, prefetch: true, block_n: 32}
 
   - name: decode is bandwidth, so small tiles share the keys evenly
     when: {backend: triton, op: paged, q_len: {max: 4}}
-    set: {block_m: 16, block_n: 64, schedule: stream_k, programs_per_unit: 4}
+    set: {block_m: 16, prefetch: true, block_n: 64, schedule: stream_k, programs_per_unit: 2}
 
   - name: a few new tokens still wait for the keys
     when: {backend: triton, op: paged, q_len: {max: 32}}
-    set: {block_m: 64, block_n: 64, schedule: stream_k, programs_per_unit: 2}
+    set: {block_m: 64, prefetch: true, block_n: 32, schedule: stream_k, programs_per_unit: 2}
 
   - name: prefill
     when: {backend: triton, op: paged}
-    set: {block_m: 128, block_n: 64, schedule: tiles, programs_per_unit: 1}
+    set: {block_m: 128, prefetch: true, block_n: 64, schedule: tiles, programs_per_unit: 1}
 
   - name: many heads share each latent key in 64-row tiles
     when:
@@ -25,11 +30,11 @@ rules:
         - heads: {min: 64}
         - {heads: {min: 32}, q_len: {min: 2}}
         - q_len: {min: 4}
-    set: {block_m: 64, block_n: 64, schedule: stream_k, programs_per_unit: 1}
+    set: {block_m: 64, prefetch: true, block_n: 32, schedule: stream_k, programs_per_unit: 1}
 
   - name: few heads wait for the latent cache
     when: {backend: triton, op: mla_decode}
-    set: {block_m: 16, block_n: 32, schedule: stream_k, programs_per_unit: 3}
+    set: {block_m: 16, prefetch: true, block_n: 32, schedule: stream_k, programs_per_unit: 2}
 
   - name: few tokens wait for the weights
     when: {backend: triton, op: mla_preprocess, q_len: {max: 32}}

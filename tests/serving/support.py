@@ -126,7 +126,7 @@ def outcome(op, arguments, call=None):
     result = (call or CALLS[op])(**arguments)
     results = [] if result is None else list(result) if isinstance(result, tuple) else [result]
     names = ("k_pages", "v_pages", "cache", "rope_cache")
-    return results + [arguments[name] for name in names if name in arguments]
+    return results + [arguments[name] for name in names if torch.is_tensor(arguments.get(name))]
 
 
 def same_bits(first, second):

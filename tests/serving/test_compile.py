@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental import _config as shape_config
 
 import attnkit
 from attnkit.testing import Shape, serving
@@ -27,15 +27,16 @@ def test_a_graph_returns_and_writes_what_the_eager_call_does(op):
     assert same_bits(outcome(op, traced, compiled), outcome(op, eager))
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
+@shape_config.patch(use_duck_shape=False)
 def test_one_graph_serves_every_batch_and_length():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(attnkit.paged_attention, fullgraph=True, dynamic=True, backend=counter)
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    compiled = torch.compile(attnkit.paged_attention, **options)
     for lengths, rows in (([40, 7, 90], [5, 1, 3]), ([300, 9, 0, 1, 77], [1, 9, 0, 1, 20])):
         arguments = paged(lengths, rows, heads=12, kv_heads=6) | {"return_lse": True}
         arguments |= {name: arguments[name].clone() for name in ("k_pages", "v_pages")}
         arguments |= {"max_seqlen_k": max(lengths), "scale": 0.3}
         assert same_bits(compiled(**arguments), attnkit.paged_attention(**arguments))
-    assert counter.frame_count == 1
 
 
 def test_inductor_keeps_writes_ahead_of_reads_and_in_place():

@@ -11,8 +11,7 @@ from attnkit.backends.reference.serving import tiles
 from attnkit.dispatch.decision import decide
 from attnkit.dispatch.device import describe_device
 from attnkit.testing import AccuracyError, Shape, serving
-from attnkit.testing.serving import check
-from attnkit.testing.serving.cases import OPTIONAL_FEATURES
+from attnkit.testing.serving import OPTIONAL_FEATURES, check
 from tests.ops.poison import Poisoned
 from tests.ops.support import DEVICE, ON_GPU, TARGET
 from tests.serving.support import BACKENDS, CALLS, example

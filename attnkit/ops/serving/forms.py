@@ -48,8 +48,8 @@ def check_pages(
     dtypes = FP8 if x.dtype in FP8 else (x.dtype, *FP8)
     sizes = (None, None, kv_heads, x.shape[-1])
     keys = check_shaped("k_pages", k_pages, x.device, dtypes, "(P, page, Hk, D)", *sizes)
-    sizes = (keys.shape[0], keys.shape[1], keys.shape[2], value_dim)
-    values = check_shaped("v_pages", v_pages, x.device, (keys.dtype,), "(P, page, Hk, Dv)", *sizes)
+    like = (*keys.shape[:3], value_dim)
+    values = check_shaped("v_pages", v_pages, x.device, (keys.dtype,), "(P, page, Hk, Dv)", *like)
     check_page_size("k_pages", keys)
     for name, pages in (("k_pages", keys), ("v_pages", values)):
         if pages.shape[3] == 0:
@@ -93,9 +93,8 @@ def check_angles(cos: object, sin: object, x: Tensor, pairs: int | None) -> tupl
 
 def check_divisor(name: str, value: object, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """A scale that values are divided by, as a float32 tensor of `shape`."""
-    if value is not None and not isinstance(value, Tensor):
-        if checks.check_number(name, value) == 0:
-            raise bad(name, value, "other than zero")
+    if isinstance(value, (int, float)) and value == 0:
+        raise bad(name, value, "other than zero")
     return checks.check_scale_factor(name, value, shape, device)
 
 

@@ -24,24 +24,43 @@ _NZ_WIDTH = 16
 
 @dataclass(kw_only=True, slots=True)
 class MlaPreprocessRequest(ServingRequest):
+    """Until it runs, the two pools of `call` are the caller's tensors, as they are laid out.
+
+    `torch.compile` misplaces a slice that an operator writes, if its base has a storage offset.
+    """
+
     op = "mla_preprocess"
     writes = ("latent_pages", "rope_pages", "q_latent", "q_rope")
     call: MlaPreprocessCall
 
+    def _pools(self) -> tuple[Tensor, Tensor]:
+        """As `(P, page, groups, width)` views."""
+        latent, rope, width = (
+            self.call.latent_pages,
+            self.call.rope_pages,
+            self.call.q_latent.shape[2],
+        )
+        if "nz_cache" in self.features:
+            return latent.transpose(1, 2), rope.transpose(1, 2)
+        if "split_rope" in self.features:
+            return latent, rope
+        return latent[..., :width], rope[..., width:]
+
     def problem(self) -> Problem:
-        call, weights = self.call, self.call.weights
+        call, weights, (latent_pages, rope_pages) = self.call, self.call.weights, self._pools()
         tokens, heads, latent = call.q_latent.shape
         dims = (latent + call.q_rope.shape[2], latent)
-        sizes = (1, heads, 1, tokens, tokens, *dims, call.latent_pages.shape[1])
+        sizes = (1, heads, 1, tokens, tokens, *dims, latent_pages.shape[1])
         matrices = (matrix_of(weights.down), matrix_of(weights.up), weights.uk)
-        return self.describe(call.hidden, call.latent_pages, sizes, call.rope_pages, *matrices)
+        return self.describe(call.hidden, latent_pages, sizes, rope_pages, *matrices)
 
     def run(self) -> None:
-        call = self.call
+        call, problem = self.call, self.problem()
+        call.latent_pages, call.rope_pages = self._pools()
         if reads_values(call.slots):
             contents.check_slots(call.slots, call.latent_pages)
         if call.hidden.numel():
-            self.launch(self.problem(), call.hidden)
+            self.launch(problem, call.hidden)
 
 
 def mla_preprocess(
@@ -128,21 +147,22 @@ def mla_preprocess(
 def _check_caches(
     cache: Tensor, rope_cache: Tensor | None, layout: str, hidden: Tensor, latent: int, rope: int
 ) -> tuple[Tensor, Tensor]:
-    """The latent and the rope pages as `(P, page, groups, width)` views."""
+    """The tensors that hold the latent and the rope parts."""
     if (rope_cache is None) != (layout == "joint"):
         raise bad("rope_cache", rope_cache, "None if, and only if, cache_layout is 'joint'")
     device, dtype = hidden.device, hidden.dtype
     if layout == "joint":
         pages = _check_pool("cache", cache, device, dtype, latent + rope, None)
-        return pages[..., :latent], pages[..., latent:]
+        return pages, pages
     width = None if layout == "split" else _NZ_WIDTH
     if layout == "nz_int8":
         latent_pages = _check_pool("cache", cache, device, torch.int8, latent, 2 * _NZ_WIDTH)
     else:
         latent_pages = _check_pool("cache", cache, device, dtype, latent, width)
     rope_pages = _check_pool("rope_cache", rope_cache, device, dtype, rope, width)
-    if rope_pages.shape[:2] != latent_pages.shape[:2]:
-        count, size = latent_pages.shape[:2]
+    axis = 1 if width is None else 2
+    count, size = latent_pages.shape[0], latent_pages.shape[axis]
+    if rope_pages.shape[0] != count or rope_pages.shape[axis] != size:
         raise bad("rope_cache", rope_cache, f"of {count} pages of {size} slots, like cache")
     return latent_pages, rope_pages
 
@@ -160,11 +180,11 @@ def _check_pool(
         pages = forms.check_shaped(name, pool, device, (dtype,), *shape)
     elif channels % nz_width:
         raise InputError(
-            f"the weights give {name} {channels} channels; its layout needs a multiple of {nz_width}"
+            f"the weights give {name} {channels} channels, which are no groups of {nz_width}"
         )
     else:
         nz_shape = ("(P, groups, page, width)", None, channels // nz_width, None, nz_width)
-        pages = forms.check_shaped(name, pool, device, (dtype,), *nz_shape).transpose(1, 2)
+        pages = forms.check_shaped(name, pool, device, (dtype,), *nz_shape)
     forms.check_writable(name, pages)
     if pages.numel() == 0:
         raise bad(name, pool, "of at least one slot")

@@ -1,6 +1,13 @@
 """Oracles and generated cases for the serving ops, in the form of `attnkit.testing`'s own."""
 
-from attnkit.testing.serving.cases import OPS, ServingCase, cases, random_cases, serving_shapes
+from attnkit.testing.serving.cases import (
+    OPS,
+    OPTIONAL_FEATURES,
+    ServingCase,
+    cases,
+    random_cases,
+    serving_shapes,
+)
 from attnkit.testing.serving.check import (
     check_append,
     check_case,
@@ -18,6 +25,7 @@ from attnkit.testing.serving.oracle import (
 
 __all__ = [
     "OPS",
+    "OPTIONAL_FEATURES",
     "ServingCase",
     "cases",
     "check_append",

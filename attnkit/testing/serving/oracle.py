@@ -41,7 +41,7 @@ def paged_oracle(
         start = 0 if kv_starts is None else int(kv_starts[index])
         slots = torch.arange(start, int(kv_lengths[index]), device=q.device)
         where = block_table[index, slots // page_size], slots % page_size
-        own = {
+        own: dict[str, Any] = {
             name: value.expand(batch, *value.shape[1:])[index]
             for name, value in options.items()
             if isinstance(value, Tensor) and value.dim() > 1 and name != "qq_bias"

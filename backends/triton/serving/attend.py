@@ -53,7 +53,7 @@ def _load_tail(
 def _load_queries(
     operands: Operands, tokens: tl.tensor, heads: tl.tensor, valid: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
-    """The parts of the queries in the dtype of the matrix products, and a factor on their scores."""
+    """The queries' parts in the dtype of the matrix products, and a factor on their scores."""
     parts: tl.tuple = (_load_main(operands.q, rows_at(operands.q, heads, tokens), valid, config),)
     if config.tail_dim > 0:
         starts = rows_at(operands.q_tail, heads, tokens)
@@ -104,9 +104,8 @@ def attend(
 
     for step in range(first_step, last_step):
         start = tile.begin + step * config.keys
-        keys = start + tl.arange(0, config.keys)
-        valid = keys < tile.end
-        page, offset = pages_of(batch, tile.sequence, keys, valid, config)
+        valid = tl.arange(0, config.keys) < tile.end - start
+        page, offset = pages_of(batch, tile, start, config)
 
         k = _load_main(operands.k, slots_at(operands.k, kv_head, page, offset), valid, config)
         k = widen(k, dtype, kv_format)

@@ -1,5 +1,9 @@
 """Launches paged attention and MLA decode. Nothing here reads a length: only bounds are known."""
 
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -50,6 +54,15 @@ def _batch_of(call: PagedCall) -> Batch:
     )
 
 
+class _Schedule(NamedTuple):
+    kernel: Callable[..., None]
+    programs: int
+    arguments: tuple[Any, ...]
+    """The kernel's own, of which the first is its `Pieces`."""
+    notes: int
+    """How many notes the merge reads. It is 0 if no tile can be cut."""
+
+
 class _Attention:
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         self.config, self.alignment = config_of(problem, knobs), problem.alignment
@@ -82,42 +95,45 @@ class _Attention:
         q_tail, k_tail = tails if config.tail_dim else (None, None)
         results = Results(token_major(call.out, self.alignment), call.lse)
         shared = Operands._make((q, q_tail, k, k_tail, v, 0)), batch, options_of(call), results
-        if batch.offsets is None:
-            each = _ceil(batch.q_len * config.group, config.rows)
-            tiles = batch.size * each
-        else:
-            each, tiles = 1, batch.tokens * config.group // config.rows + batch.size
-        if self.streams:
-            lanes, ordinals = each * batch.kv_heads, tiles // each
-            streams = self._stream_count(batch, lanes, ordinals)
-            programs = notes = streams * lanes
-            slots = (streams + ordinals) * lanes
-            pieces = self._pieces(call.out, notes, slots, batch.q_len, lanes)
-            kernel, schedule = attend_streams, (pieces,)
-        else:
-            notes = tiles * batch.kv_heads
-            cuts = self._cuts(batch, notes, call.max_seqlen_k)
-            programs, pieces = notes * cuts.programs, None
-            if cuts.most > 1:
-                slots = (batch.size * cuts.short_tiles or tiles) * batch.kv_heads * cuts.most
-                pieces = self._pieces(call.out, notes, slots, cuts.longest, 1)
-            kernel, schedule = attend_tiles, (pieces, cuts)
-        grid = (programs, config.value_slices)
-        launch(kernel, grid, *shared, *schedule, config, warps=config.warps, stages=config.stages)
-        if pieces is not None:
-            width = padded(config.value_dim)
-            launch(merge_pieces, (notes * pieces.rows,), results, pieces, batch, width, config)
+        plan = self._in_streams(call, batch) if self.streams else self._in_tiles(call, batch)
+        grid, arguments = (plan.programs, config.value_slices), (*shared, *plan.arguments, config)
+        launch(plan.kernel, grid, *arguments, warps=config.warps, stages=config.stages)
+        if plan.notes:
+            pieces, width = plan.arguments[0], padded(config.value_dim)
+            launch(merge_pieces, (plan.notes * pieces.rows,), results, pieces, batch, width, config)
 
-    def _stream_count(self, batch: Batch, lanes: int, ordinals: int) -> int:
+    def _tile_bounds(self, batch: Batch) -> tuple[int, int]:
+        """Two factors of the most tiles of rows: unless packed, the sequences and those of each."""
+        group, rows = self.config.group, self.config.rows
+        if batch.offsets is None:
+            return batch.size, _ceil(batch.q_len * group, rows)
+        return batch.tokens * group // rows + batch.size, 1
+
+    def _in_streams(self, call: PagedCall, batch: Batch) -> _Schedule:
+        ordinals, abreast = self._tile_bounds(batch)
+        lanes = abreast * batch.kv_heads
         wanted = self.splits * ordinals or self.resident // lanes
-        return max(min(wanted, ordinals * _ceil(batch.capacity, self.config.keys)), 1)
+        streams = max(min(wanted, ordinals * _ceil(batch.capacity, self.config.keys)), 1)
+        programs, slots = streams * lanes, (streams + ordinals) * lanes
+        pieces = self._pieces(call.out, programs, slots, batch.q_len, lanes)
+        return _Schedule(attend_streams, programs, (pieces,), programs)
+
+    def _in_tiles(self, call: PagedCall, batch: Batch) -> _Schedule:
+        tiles = math.prod(self._tile_bounds(batch))
+        jobs = tiles * batch.kv_heads
+        cuts = self._cuts(batch, jobs, call.max_seqlen_k)
+        is_cut = cuts.most > 1
+        slots = (
+            (batch.size * cuts.short_tiles or tiles) * batch.kv_heads * cuts.most if is_cut else 1
+        )
+        pieces = self._pieces(call.out, jobs, slots, cuts.longest, 1)
+        return _Schedule(attend_tiles, jobs * cuts.programs, (pieces, cuts), jobs * is_cut)
 
     def _cuts(self, batch: Batch, jobs: int, likely_keys: int) -> Cuts:
         config = self.config
-        steps = _ceil(likely_keys, config.keys)
-        idle = max(min(self.resident // jobs, steps // 2), 1)
         if not self.invariant:
-            most = min(self.splits, _ceil(batch.capacity, config.keys)) or idle
+            filling = max(min(self.resident // jobs, _ceil(likely_keys, config.keys) // 2), 1)
+            most = min(self.splits, _ceil(batch.capacity, config.keys)) or filling
             return Cuts(most, 1, batch.q_len, 0, most)
         longest = min(batch.q_len, _LONGEST_CUT)
         most = min(_ceil(batch.capacity, _PIECE_KEYS), _MOST_PIECES)

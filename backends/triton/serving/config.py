@@ -8,7 +8,9 @@ from attnkit.backends.triton import chips
 from attnkit.dispatch.backend import Knobs, KnobValue
 from attnkit.dispatch.problem import Problem
 
-_WIDEST_VALUES = 512
+_MOST_TILE_PAGES = 8
+_SCRATCH_BYTES = 2048
+"""For page numbers and for sums across warps."""
 _REGISTER_BYTES = 128 * 1024
 """Half of a compute unit's registers: what the accumulator of one tile may take."""
 
@@ -35,6 +37,8 @@ class Config:
     """Less than `value_dim` where programs share the channels of the output."""
     page_size: int
     """0 for a size that is given at run time."""
+    tile_pages: int
+    """The pages in a tile of keys, where they are few and it starts with one. Otherwise 0."""
     warps: int
     stages: int
     signed_scale: bool
@@ -59,11 +63,16 @@ def config_of(problem: Problem, knobs: Knobs) -> Config:
     half = padded(dim) // 2
     main = problem.value_dim if latent else half if padded(max(dim - half, 0)) < half else dim
     main = min(main, dim)
-    rows, value_width = int(knobs["block_m"]), min(padded(problem.value_dim), _WIDEST_VALUES)
+    widest = 256 if problem.dtype == "float32" and not latent else 512
+    rows, value_width = int(knobs["block_m"]), min(padded(problem.value_dim), widest)
+    # A contiguous cache is one page a sequence, and its length must not cause a compile.
+    page = page if page == padded(page, 1) and page <= 256 else 0
+    keys, whole_pages = int(knobs["block_n"]), page and "kv_starts" not in problem.features
     roomy = dim <= 256 or problem.device.shared_memory > 144 * 1024
+    two_ahead = problem.device.vendor == "nvidia" and (roomy or problem.dtype != "float32")
     return Config(
         rows=rows,
-        keys=int(knobs["block_n"]),
+        keys=keys,
         group=problem.heads // problem.kv_heads,
         main_dim=main,
         main_width=padded(main),
@@ -72,11 +81,11 @@ def config_of(problem: Problem, knobs: Knobs) -> Config:
         latent=latent,
         value_dim=problem.value_dim,
         value_width=value_width,
-        # A contiguous cache is one page a sequence, and its length must not cause a compile.
-        page_size=page if page == padded(page, 1) and page <= 256 else 0,
+        page_size=page,
+        tile_pages=-(-keys // page) if whole_pages and keys <= _MOST_TILE_PAGES * page else 0,
         warps=8 if rows == 128 or rows * value_width >= 32 * 512 else 4,
-        # A key's address comes from a load too, and the two loads share the stages.
-        stages=3 if knobs["prefetch"] else 1,
+        # Page numbers take half of the stages. NVIDIA's copies overlap work only from two ahead.
+        stages=1 if not knobs["prefetch"] else 5 if two_ahead else 3,
         signed_scale=not problem.features.isdisjoint(("nonpositive_scale", "scales")),
         alibi_sqrt="alibi_sqrt" in problem.features,
         # Three-pass TF32 keeps the queries twice, for which small chips lack the room.
@@ -87,7 +96,7 @@ def config_of(problem: Problem, knobs: Knobs) -> Config:
     )
 
 
-def _shared_memory(problem: Problem, config: Config) -> int:
+def shared_memory(problem: Problem, config: Config) -> int:
     """An upper estimate, in bytes, of what Triton allocates. The compile tests hold it to that."""
     size, generation = max(chips.itemsize(problem.dtype), 2), chips.generation(problem.device)
     key_width, pipelined = config.main_width + config.tail_width, config.stages > 1
@@ -99,17 +108,18 @@ def _shared_memory(problem: Problem, config: Config) -> int:
     if not generation:
         # On AMD the queries only pass through on their way to registers, and so does the output.
         loop = k + v + weights if pipelined else max(k, v)
-        return size * max(loop, config.rows * max(config.main_width, config.value_width))
+        passing = config.rows * max(config.main_width, config.value_width)
+        return max(size * loop, size * passing, 4 * weights)
     q = config.rows * key_width * (2 if config.precision == "tf32x3" else 1)
-    buffers = 2 if asynchronous and (pipelined or size == 4) else 1
-    return size * (q + (k + v) * buffers + 2 * weights)
+    buffers = 1 + (config.stages > 3) + (asynchronous and (pipelined or size == 4))
+    return size * (q + (k + v) * buffers + 2 * weights) + _SCRATCH_BYTES
 
 
 def _fits(problem: Problem, config: Config) -> bool:
     if config.rows * config.value_width * 4 > _REGISTER_BYTES:
         return False
     return problem.device.vendor == "cpu" or (
-        _shared_memory(problem, config) <= problem.device.shared_memory
+        shared_memory(problem, config) <= problem.device.shared_memory
     )
 
 

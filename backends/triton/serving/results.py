@@ -70,9 +70,7 @@ def store_piece(
 ) -> None:
     """Writes a piece to its slot, or to the output if it is the `whole` of its tile."""
     lines, channels = tl.arange(0, config.rows), value_channels(config)
-    if pieces is None:
-        _store_result(results, batch, rows, lines, channels, out, lse, config)
-    elif whole:
+    if whole:
         _store_result(results, batch, rows, lines, channels, out, lse, config)
     else:
         places, valid = slot.to(tl.int64) * pieces.rows + lines, lines < rows.size

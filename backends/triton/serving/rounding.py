@@ -19,7 +19,7 @@ def fp8_layout(dtype: str) -> tuple[int, int, float, bool] | None:
 
 @jit
 def _nearest_integer(x: tl.tensor) -> tl.tensor:
-    # From 2**23 on, float32 has no fraction, so the addition rounds and the low bits are the result.
+    # From 2**23 on float32 has no fraction: the addition rounds, and the low bits are the result.
     return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
 
 

@@ -60,25 +60,20 @@ def attend_tiles(
     job, turn = program // cuts.programs, program % cuts.programs
     ordinal, kv_head = job // batch.kv_heads, job % batch.kv_heads
     sequence, index = find_tile(batch, ordinal, config)
-    if pieces is not None:  # noqa: SIM102 - the outer test is made at compile time
-        if (turn == 0) & (tl.program_id(1) == 0):
-            clear_note(pieces, job)
+    takes_notes = (turn == 0) & (tl.program_id(1) == 0)
+    if takes_notes:
+        clear_note(pieces, job)
     if (index < 0) | (index >= tile_count(sequence, config)):
         return
     tile = tile_at(batch, sequence, index, kv_head, config)
     steps = step_count(tile, config)
-    if pieces is None:
-        out, lse = attend(operands, batch, options, tile, 0, steps, True, config)
-        store_piece(results, None, batch, tile.rows, True, 0, out, lse, config)
-    else:
-        size = _piece_size(cuts, tile, steps)
-        count = tl.maximum((steps + size - 1) // size, 1)
-        place = tl.where(cuts.short_tiles > 0, sequence.number * cuts.short_tiles + index, ordinal)
-        slot = (place * batch.kv_heads + kv_head) * cuts.most
-        if (turn == 0) & (tl.program_id(1) == 0):
-            write_note(pieces, job, count, slot, tile.rows)
-        for piece in range(turn, count, cuts.programs):
-            first, last = piece * size, tl.minimum(piece * size + size, steps)
-            out, lse = attend(operands, batch, options, tile, first, last, piece == 0, config)
-            whole = count == 1
-            store_piece(results, pieces, batch, tile.rows, whole, slot + piece, out, lse, config)
+    size = _piece_size(cuts, tile, steps)
+    count = tl.maximum((steps + size - 1) // size, 1)
+    place = tl.where(cuts.short_tiles > 0, sequence.number * cuts.short_tiles + index, ordinal)
+    slot = (place * batch.kv_heads + kv_head) * cuts.most
+    if takes_notes:
+        write_note(pieces, job, count, slot, tile.rows)
+    for piece in range(turn, count, cuts.programs):
+        first, last = piece * size, tl.minimum(piece * size + size, steps)
+        out, lse = attend(operands, batch, options, tile, first, last, piece == 0, config)
+        store_piece(results, pieces, batch, tile.rows, count == 1, slot + piece, out, lse, config)

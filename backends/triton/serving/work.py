@@ -1,4 +1,4 @@
-"""From the lengths on the GPU to tiles of rows and the keys that they see. All reads are clamped."""
+"""From the lengths on the GPU to tiles of rows and their keys. All that is read is clamped."""
 
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ def first_ordinal(first_token: tl.tensor, number: tl.tensor, config: tl.constexp
 
 @jit
 def find_tile(batch: Batch, ordinal: tl.tensor, config: tl.constexpr) -> tuple[Sequence, tl.tensor]:
-    """The sequence of the tile with this ordinal, and the tile's index in it, which may be a gap."""
+    """The sequence that has this ordinal, and the tile's index in it: for a gap, past its end."""
     if batch.offsets is None:
         each = (batch.q_len * config.group + config.rows - 1) // config.rows
         sequence, index = sequence_at(batch, ordinal // each), ordinal % each
@@ -106,7 +106,7 @@ class Tile(NamedTuple):
     begins: tl.tensor
     ends: tl.tensor
     begin: tl.tensor
-    """The first key that any row sees."""
+    """The first key that any row sees, rounded down to a whole tile of keys."""
     end: tl.tensor
 
 
@@ -130,7 +130,8 @@ def tile_at(
             lasts = tl.where(inside, tl.maximum(lasts, high), lasts)
     begins, ends = clamp(begins, 0, sequence.kv_len), clamp(lasts, -1, sequence.kv_len - 1) + 1
     rows = Rows(kv_head, sequence.first_token * config.group + first, size)
-    return Tile(sequence, rows, positions, begins, ends, tl.min(begins, 0), tl.max(ends, 0))
+    begin = tl.min(begins, 0) // config.keys * config.keys
+    return Tile(sequence, rows, positions, begins, ends, begin, tl.max(ends, 0))
 
 
 @jit
@@ -141,12 +142,23 @@ def step_count(tile: Tile, config: tl.constexpr) -> tl.tensor:
 
 @jit
 def pages_of(
-    batch: Batch, sequence: Sequence, keys: tl.tensor, valid: tl.tensor, config: tl.constexpr
+    batch: Batch, tile: Tile, start: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The page of each key, and its offset there."""
-    size = config.page_size if config.page_size > 0 else batch.page_size
-    slots = (keys + sequence.start).to(tl.uint32)
-    row = batch.table + sequence.number.to(tl.int64) * batch.table_stride
-    columns = slots // tl.cast(size, tl.uint32)
-    pages = tl.load(row + columns.to(tl.int32), valid, 0)
-    return clamp(pages, 0, batch.page_count - 1), slots % tl.cast(size, tl.uint32)
+    """For the tile of keys from `start`, the page of each and its offset there."""
+    row = batch.table + tile.sequence.number.to(tl.int64) * batch.table_stride
+    lines, last = tl.arange(0, config.keys), batch.page_count - 1
+    if config.tile_pages > 0:
+        # A few scalar loads leave one address to compute for each page instead of each key.
+        size: tl.constexpr = config.page_size
+        row += start // size
+        pages = tl.full([config.keys], 0, tl.int32) + clamp(tl.load(row), 0, last)
+        for index in tl.static_range(1, tl.constexpr(config.tile_pages)):
+            page = clamp(tl.load(row + index, start + index * size < tile.end, 0), 0, last)
+            pages = tl.where(lines >= index * size, page, pages)
+        offsets = start % size + lines if size > config.keys else lines % size
+    else:
+        divisor = tl.cast(config.page_size if config.page_size > 0 else batch.page_size, tl.uint32)
+        slots = (tile.sequence.start + start + lines).to(tl.uint32)
+        pages = tl.load(row + (slots // divisor).to(tl.int32), start + lines < tile.end, 0)
+        pages, offsets = clamp(pages, 0, last), slots % divisor
+    return pages, offsets
