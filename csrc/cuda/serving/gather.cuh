@@ -31,7 +31,8 @@ public:
   // Once its copies are done, each thread widens its own bytes where they landed.
   DEVICE static void widen(Tile &tile) {
     if constexpr (kWidens)
-      FOR_UNROLLED (pass, kWarpRows / 4)
+#pragma unroll 2
+      for (int pass = 0; pass < kWarpRows / 4; ++pass)
         for_each_unit(tile, pass, [&](u32 address, int) {
           const uint4 x = load_shared(address);
           const bool odd = lands_odd();

@@ -1,0 +1,14 @@
+"""`pytest -p tests.cuda_backend.simulator.plugin` runs any tests as on a Hopper card."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tests.cuda_backend.simulator import simulated
+
+
+def pytest_configure(config):
+    folder = TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    running = simulated(Path(folder.name))
+    running.__enter__()
+    config.add_cleanup(lambda: running.__exit__(None, None, None))

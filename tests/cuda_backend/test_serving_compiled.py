@@ -1,0 +1,89 @@
+"""The paged, MLA and FP8 Hopper kernels compile without spills or serialised matmuls."""
+
+from itertools import product
+
+import pytest
+
+from attnkit.backends.cuda import backend
+from attnkit.dispatch.decision import decide
+from tests.cuda_backend.compiling import assert_compiles_cleanly, hopper_problem
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
+EVERY_OPTION = "causal window softcap alibi alibi_sqrt sinks varlen kv_starts qq_bias prefix_ranges"
+
+
+def paged(q_len, dims=(128, 128), features="causal", pages="bfloat16", **sizes):
+    sizes = {"kv_heads": 8, "q_len": q_len, "page_size": 16, "kv_dtype": pages, **sizes}
+    return hopper_problem("paged", *dims, features, **sizes)
+
+
+def mla(heads, q_len=1, features="causal"):
+    sizes = {"heads": heads, "kv_heads": 1, "q_len": q_len, "page_size": 64}
+    return hopper_problem("mla_decode", 576, 512, features, **sizes)
+
+
+def fp8(dims, features="scales", dtype=E4M3):
+    return hopper_problem("forward", *dims, features, dtype)
+
+
+SAMPLE = [
+    paged(1),
+    paged(1, features="causal scales", pages=E4M3),
+    paged(8, features=EVERY_OPTION),
+    paged(4096, features="causal varlen"),
+    mla(16),
+    mla(128, 2),
+    fp8((128, 128)),
+    fp8((256, 256), "causal", E5M2),
+]
+REST = [
+    *(
+        paged(q_len, dims, features, pages)
+        for q_len, dims in product((1, 8, 4096), DIMS)
+        for features, pages in (("causal", "bfloat16"), (f"{EVERY_OPTION} scales", E4M3))
+    ),
+    *(mla(heads, features="causal batch_invariant") for heads in (16, 128)),
+    *(fp8(dims, features) for dims in DIMS for features in ("scales causal", "scales mask")),
+]
+
+
+def name_of(problem):
+    sizes = f"{problem.q_len}x{problem.heads}x{problem.head_dim}"
+    return f"{problem.op}-{sizes}-{problem.kv_dtype}-{len(problem.features)}"
+
+
+def pytest_generate_tests(metafunc):
+    if "problem" in metafunc.fixturenames:
+        everything = metafunc.config.getoption("--exhaustive")
+        metafunc.parametrize("problem", SAMPLE + REST * everything, ids=name_of)
+
+
+def test_the_default_variant_compiles_cleanly(problem):
+    assert_compiles_cleanly(problem)
+
+
+@pytest.mark.parametrize(
+    ("asked", "rows", "schedule"),
+    [
+        (paged(1), 16, "stream_k"),
+        (paged(1, kv_heads=1), 64, "stream_k"),
+        (paged(4096), 128, "tiles"),
+        (paged(1, features="batch_invariant"), 64, "tiles"),
+        (paged(4096, features="batch_invariant"), 64, "tiles"),
+        (mla(16), 16, "stream_k"),
+        (mla(64), 64, "stream_k"),
+    ],
+)
+def test_the_policy_fits_the_tile_to_the_rows(asked, rows, schedule):
+    knobs = decide(asked, backend="cuda").knobs
+    assert (knobs["block_m"], knobs["schedule"]) == (rows, schedule)
+
+
+@pytest.mark.parametrize("pages", ["bfloat16", E4M3])
+def test_every_claimed_size_has_each_tile_height(pages):
+    for dims in product(range(16, 257, 48), repeat=2):
+        variants = backend.variants(paged(1, dims, pages=pages))
+        assert {knobs["block_m"] for knobs in variants if knobs["prefetch"]} == {16, 64, 128}

@@ -1,0 +1,103 @@
+"""The logic of the paged, MLA and FP8 Hopper kernels, on the CPU simulator."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnkit import KernelError, paged_attention
+from attnkit.backends.cuda import backend
+from attnkit.testing import AccuracyError, Shape, check_call, serving
+from tests.cuda_backend.simulator import DEVICE
+
+E4M3 = "float8_e4m3fn"
+SHAPES = (Shape(2, 1, 420), Shape(1, 23, 167))
+OPTIONS = "causal window softcap alibi sinks varlen kv_starts qq_bias prefix_ranges"
+
+
+def paged(rows, keys, schedule, features="causal", dims=(128, 128), **more):
+    return serving.ServingCase(
+        backend="cuda",
+        head_dim=dims[0],
+        value_dim=dims[1],
+        features=frozenset(f"lse {features}".split()),
+        knobs={"block_m": rows, "block_n": keys, "schedule": schedule},
+        **{"dtype": "bfloat16", "head_counts": (6, 2), "shapes": SHAPES, **more},
+    )
+
+
+def mla(rows, heads):
+    more = {"op": "mla_decode", "head_counts": (heads, 1), "shapes": (Shape(2, 2, 290),)}
+    return paged(rows, rows, "stream_k", dims=(576, 512), **more)
+
+
+DECODE = paged(16, 64, "stream_k", OPTIONS, (64, 64), page_size=7)
+SAMPLE = [
+    DECODE,
+    paged(16, 64, "tiles", "causal scales", (192, 128), kv_dtype=E4M3),
+    paged(128, 64, "tiles", f"{OPTIONS} alibi_sqrt", (96, 40), page_size=1),
+    paged(64, 64, "stream_k", "scales", (80, 144), dtype=E4M3),
+    mla(16, 5),
+    mla(64, 40),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        ops = ("paged", "mla_decode") * metafunc.config.getoption("--exhaustive")
+        generated = [case for op in ops for case in serving.cases(backend, DEVICE, op)]
+        metafunc.parametrize("case", SAMPLE + generated, ids=lambda case: case.id)
+
+
+def test_case(simulator, case):
+    serving.check_case(case)
+
+
+def test_the_edge_cases_of_every_backend(simulator, request):
+    names = "garbage or visible_nan or bad_tables or (batch_invariant and bfloat16)"
+    chosen = "cuda" if request.config.getoption("--exhaustive") else f"cuda and ({names})"
+    files = [f"tests/serving/test_{name}.py" for name in ("paged", "schedules")]
+    command = [sys.executable, "-m", "pytest", "-p", "tests.cuda_backend.simulator.plugin"]
+    if torch.cuda.is_available():
+        pytest.skip("they run on the card itself")
+    run = subprocess.run(
+        [*command, "-q", "-k", chosen, *files],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert int(re.search(r"(\d+) passed", run.stdout)[1]) >= 9
+
+
+def test_stream_k_shares_a_ragged_batch_evenly(simulator, capfd):
+    step = "shared_.pipeline.wait(at_);"
+    report = f'{step} if (threadIdx.x == 128) __builtin_printf("%d\\n", blockIdx.x), fflush(0);'
+    simulator.edit = lambda path, text: (
+        'extern "C" int fflush(void *);\n' + text.replace(step, report) if step in text else text
+    )
+    lengths = torch.tensor([2, 64 * 54, 3, 64])
+    q, pages = torch.randn(4, 1, 1, 32).bfloat16(), torch.randn(1, 64, 1, 32).bfloat16()
+    table, knobs = torch.zeros(4, 54, dtype=torch.int32), {"block_n": 64}
+    paged_attention(q, pages, pages, table, lengths, backend="cuda", knobs=knobs)
+    steps = torch.tensor([int(block) for block in capfd.readouterr().out.split()]).bincount()
+    assert len(steps) == 2 * DEVICE.units
+    assert steps.sum() == 57
+    assert steps.max() <= 11
+
+
+def test_the_simulator_catches_a_stage_that_is_announced_early(simulator):
+    simulator.edit = lambda path, text: text.replace("arrive_after_copies(full)", "full.arrive()")
+    with pytest.raises((KernelError, AccuracyError)):
+        serving.check_case(DECODE)
+
+
+def test_fp8_forward_takes_scales_of_any_sign_and_broadcast_values(simulator):
+    torch.manual_seed(0)
+    q, k = (torch.randn(2, rows, 2, 128).to(torch.float8_e4m3fn) for rows in (70, 200))
+    v = torch.randn(1, 200, 2, 128).to(q.dtype).expand(2, -1, -1, -1)
+    scales = {"k_scale": torch.tensor([[0.5, -1.5], [0.0, 2.0]]), "v_scale": -3.0}
+    check_call(q, k, v, **scales, layout="blhd", causal=True, return_lse=True, backend="cuda")
