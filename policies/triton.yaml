@@ -15,13 +15,16 @@ rules:
       any: [{q_len: {max: 64}}, {tiles_per_unit: {below: 4}}]
     set: {block_m: 64, block_n: 64}
   - name: on short walks, two programs to a multiprocessor hide each other's start
-    when: {backend: triton, op: forward, arch: [sm90, sm10?], kv_len: {max: 1024}, head_dim: {max: 128}}
+    when: {backend: triton, op: forward, arch: [sm90, "sm10?"], kv_len: {max: 1024}, head_dim: {max: 128}}
     set: {block_m: 64, block_n: 64}
+  - name: a float mask's tile needs registers of its own
+    when: {backend: triton, op: forward, has: float_mask}
+    set: {block_n: 64}
   - name: Hopper has the room for square tiles
     when:
       backend: triton
       op: forward
-      arch: [sm90, sm10?]
+      arch: [sm90, "sm10?"]
       head_dim: {above: 64, max: 192}
       value_dim: {max: 128}
     set: {block_m: 128, block_n: 128}
@@ -29,11 +32,14 @@ rules:
     when: {backend: triton, op: forward}
     set: {block_m: 128, block_n: 64}
 
-  - name: large heads leave room for few rows
-    when: {backend: triton, op: backward, head_dim: {above: 128, max: 256}}
+  - name: large heads and float masks leave room for few rows
+    when:
+      backend: triton
+      op: backward
+      any: [{head_dim: {above: 128, max: 256}}, {has: float_mask}]
     set: {block_m: 32}
   - name: Hopper holds 128 keys in two warpgroups
-    when: {backend: triton, op: backward, arch: [sm90, sm10?], dtype: [float16, bfloat16]}
+    when: {backend: triton, op: backward, arch: [sm90, "sm10?"], dtype: [float16, bfloat16]}
     set: {block_m: 64, block_n: 128}
   - name: backward tiles
     when: {backend: triton, op: backward}

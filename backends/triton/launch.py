@@ -48,7 +48,7 @@ class Strided(NamedTuple):
 
 
 def strided(tensor: Tensor, alignment: int = 0) -> Strided:
-    """`tensor` as an argument. An outer axis of size 1, or one missing at the end, gets stride 0."""
+    """`tensor` as an argument. An outer axis of size 1, or a missing last one, gets stride 0."""
     batches, heads, rows, *_ = *tensor.shape, 1, 1
     steps = tensor.stride()
     batch, head, row, channel, *_ = *steps, 0, 0, 0

@@ -3,6 +3,7 @@
 Run it without TRITON_INTERPRET: `python -m tests.triton_backend.survey CHECK [--exhaustive]`.
 """
 
+import re
 import sys
 from dataclasses import replace
 from itertools import islice
@@ -91,9 +92,19 @@ def machine_code(exhaustive):
                     op=op, head_dim=96, value_dim=64, features=frozenset(everything | extra)
                 )
                 for launch in launches_of(case, arch, knobs=default_knobs(case, arch, SMALL)):
-                    used, quick = launch.compile(arch).metadata.shared, launch.shared_memory(arch)
-                    if used != quick or used > describe_device(arch).shared_memory:
-                        yield f"{arch} {case.id} {launch.name}: {used} bytes, expected {quick}"
+                    yield from (f"{arch} {case.id}: {fault}" for fault in faults(launch, arch))
+
+
+def faults(launch, arch):
+    compiled = launch.compile(arch)
+    used, quick = compiled.metadata.shared, launch.shared_memory(arch)
+    if used != quick or used > describe_device(arch).shared_memory:
+        yield f"{launch.name} takes {used} bytes, and the quick count says {quick}"
+    if (getattr(compiled.metadata, "tmem_size", 0) or 0) > 512:
+        yield f"{launch.name} overflows tensor memory"
+    layouts = set(re.findall(r"math\.exp2 .*tensor<\d+x\d+xf32, (#\w+)", compiled.asm["ttgir"]))
+    if len(layouts) > 1:
+        yield f"{launch.name} computes the softmax in each of {layouts}"
 
 
 def lengths(exhaustive):

@@ -1,6 +1,5 @@
 """The dense kernels compile for AMD and NVIDIA chips, and fit them."""
 
-import os
 import subprocess
 import sys
 
@@ -9,19 +8,13 @@ import pytest
 from attnkit.backends.triton import backend
 from attnkit.dispatch.device import describe_device
 from attnkit.testing import Case
+from tests.triton_backend.support import assert_survey_finds_nothing
 
 
 @pytest.mark.timeout(7200)
 @pytest.mark.parametrize("check", ["default_tiles", "listed_variants", "machine_code", "lengths"])
 def test_compiled_for_absent_chips(check, request):
-    command = [sys.executable, "-m", "tests.triton_backend.survey", check]
-    command += ["--exhaustive"] * request.config.getoption("--exhaustive")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert not done.stdout
+    assert_survey_finds_nothing("tests.triton_backend.survey", check, request)
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm86", "sm90", "sm120", "gfx928", "gfx942", "gfx1100"])

@@ -10,7 +10,7 @@ from attnkit.backends.triton.dense.key_gradients import key_gradients
 from attnkit.backends.triton.dense.mask_gradient import mask_gradient
 from attnkit.backends.triton.dense.mask_scan import scan_mask
 from attnkit.backends.triton.dense.query_gradients import query_gradients
-from attnkit.backends.triton.dense.results import result_of
+from attnkit.backends.triton.dense.results import parts_of, result_of
 from attnkit.backends.triton.dense.scores import options_of
 from attnkit.backends.triton.dense.tiles import descriptors_of
 from attnkit.backends.triton.dense.tiling import backward_configs, slice_count, unpacked_for
@@ -81,9 +81,9 @@ class Backward:
             warps=config.warps,
             stages=config.stages,
         )
-        for whole, parts in filter(None, [result and result[:2] for result in results]):
-            if shares > 1:
-                whole.base.copy_(parts.base.view(shares, *whole.base.shape).sum(0))
+        for result in results:
+            if result is not None and shares > 1:
+                result.whole.base.copy_(parts_of(result).sum(0))
 
     def _walk_keys(self, call: BackwardCall, inputs: Inputs, config: Config, d_q: Tensor) -> None:
         batch = batch_of(call.forward)

@@ -21,12 +21,13 @@ from attnkit.backends.triton.dense.jobs import (
 from attnkit.backends.triton.dense.mask_scan import scan_mask
 from attnkit.backends.triton.dense.results import (
     Result,
+    parts_of,
     place_of_share,
     result_of,
     share_of,
     store_result,
 )
-from attnkit.backends.triton.dense.scores import Options, options_of, pairs_of, scores_of, terms_of
+from attnkit.backends.triton.dense.scores import Options, options_of, scores_of, terms_of, tile_of
 from attnkit.backends.triton.dense.tiles import (
     Stream,
     accumulate,
@@ -48,6 +49,8 @@ from attnkit.dispatch.backend import Kernel, Knobs
 from attnkit.dispatch.calls import ForwardCall
 from attnkit.dispatch.problem import Problem
 
+_MOST_SPLITS = 65535
+
 
 class _Tensors(NamedTuple):
     q: Strided
@@ -62,14 +65,15 @@ class _Tensors(NamedTuple):
 
 @jit
 def _is_faint(
-    state: Softmax, scores: tl.tensor, unit: tl.tensor, valid: tl.tensor, floor: tl.tensor
+    state: Softmax, scores: tl.tensor, unit: tl.tensor, rows: Held, job: Job, log2_skip: tl.tensor
 ) -> tl.tensor:
-    """Whether every row's weights in this tile are below `exp2(floor)` of its largest so far."""
+    """Whether every row's weights in this tile are below the threshold over the number of keys."""
+    floor = log2_skip - tl.log2(job.keys.length.to(tl.float32))
     peak = tl.max(scores, 1) * unit
     # A maximum overlooks NaN, and a sum does not.
     total = tl.sum(scores, 1)
     faint = ((peak - state.peak < floor) | (peak == -INFINITY)) & (total == total)
-    return tl.min((faint | ~valid).to(tl.int32), 0) == 1
+    return tl.min((faint | ~rows.valid).to(tl.int32), 0) == 1
 
 
 @jit
@@ -106,7 +110,7 @@ def _forward(
     batch: Batch,
     schedule: Schedule,
     options: Options,
-    log2_skip_threshold: tl.float32,
+    log2_skip: tl.float32,
     config: tl.constexpr,
 ) -> None:
     keys, values = Stream(tensors.k, k_main, k_tail), Stream(tensors.v, v_main, v_tail)
@@ -125,33 +129,23 @@ def _forward(
         total = zeros(config.held, config.value_dim, config)
         for number in range(first, last):
             order = number
-            if log2_skip_threshold is not None:
+            if log2_skip is not None:
                 # Peaks tend to lie in the last tile or the first, and skipping needs them early.
                 order = tl.where(number == first, last, number) - 1
             visit = visit_of(walk, order, options.mask, config)
+            tile = tile_of(options, terms, job, rows.index, walk.band, visit, config)
             k = fetch(keys, job.keys, job.kv_head, visit.start, config.head_dim, config)
             dots = products(q, k, config.head_dim, config)
-            scores, unit, _ = scores_of(
-                dots, options, terms, job, rows.index, walk.band, visit, config
-            )
-            if log2_skip_threshold is None or not _is_faint(
-                state,
-                scores,
-                unit,
-                rows.valid,
-                log2_skip_threshold - tl.log2(job.keys.length.to(tl.float32)),
-            ):
+            scores, unit, _ = scores_of(dots, options, terms, job, tile, config)
+            if log2_skip is None or not _is_faint(state, scores, unit, rows, job, log2_skip):
                 state, weights, factor = absorb(state, scores, unit)
                 if options.dropout is not None:
-                    row, key = pairs_of(rows.index, visit.start, config)
-                    weights = tl.where(keeps(options.dropout, terms.hashes, row, key), weights, 0.0)
+                    kept = keeps(options.dropout, terms.hashes, tile.row, tile.key)
+                    weights = tl.where(kept, weights, 0.0)
                 v = fetch(values, job.keys, job.kv_head, visit.start, config.value_dim, config)
                 total = scaled(total, factor[:, None])
                 total = accumulate(total, weights, v, config.value_dim, config)
         _write(tensors, job, batch, rows, state, total, terms.value_scale, config)
-
-
-_MOST_SPLITS = 65535
 
 
 def _split_count(wanted: int, programs: int, tiles: int, units: int) -> int:
@@ -179,7 +173,7 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
 
         out, lse = call.new_output(), call.new_lse()
         result = result_of(out, splits, alignment)
-        lses = lse.new_empty(result.parts.base.shape[:3]) if splits > 1 else lse
+        lses = lse.new_empty(splits * len(lse), *lse.shape[1:]) if splits > 1 else lse
         inputs = strided(q, alignment), strided(k, alignment), strided(v, alignment)
         tensors = _Tensors(*inputs, call.sinks, result, strided(lses))
         skip = call.skip_threshold
@@ -198,7 +192,7 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
             stages=config.stages,
         )
         if splits > 1:
-            merge_splits(result.parts.base.view(splits, *out.shape), lses, out, lse)
+            merge_splits(parts_of(result), lses, out, lse)
         return out, lse
 
     return forward

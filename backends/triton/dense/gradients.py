@@ -6,12 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.triton.dense.band import Band
 from attnkit.backends.triton.dense.dropout import keeps
 from attnkit.backends.triton.dense.jobs import Job
-from attnkit.backends.triton.dense.scores import Options, Terms, pairs_of, scores_of
+from attnkit.backends.triton.dense.scores import Options, Terms, Tile, scores_of
 from attnkit.backends.triton.dense.tiles import Place
-from attnkit.backends.triton.dense.walk import Visit
 from attnkit.backends.triton.language import INFINITY, LOG2E, jit, kernel
 from attnkit.backends.triton.launch import Strided, launch, offset_of, strided
 from attnkit.dispatch.calls import BackwardCall
@@ -134,17 +132,14 @@ def weights_of(
     options: Options,
     terms: Terms,
     job: Job,
-    held: tl.tensor,
-    band: Band,
-    visit: Visit,
+    tile: Tile,
     config: tl.constexpr,
 ) -> Weights:
     """A tile's weights, recomputed from its dot products."""
-    scores, unit, capped = scores_of(dots, options, terms, job, held, band, visit, config)
+    scores, unit, capped = scores_of(dots, options, terms, job, tile, config)
     kept, slope = True, 1.0
     if options.dropout is not None:
-        row, key = pairs_of(held, visit.start, config)
-        kept = keeps(options.dropout, terms.hashes, row, key)
+        kept = keeps(options.dropout, terms.hashes, tile.row, tile.key)
     if options.softcap is not None:
         slope = 1 - capped * capped
     return Weights(tl.exp2(scores * unit - statistics.lse), kept, slope)

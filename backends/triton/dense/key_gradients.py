@@ -11,7 +11,7 @@ from attnkit.backends.triton.dense.gradients import (
 )
 from attnkit.backends.triton.dense.jobs import Batch, Schedule, held_lines, locate
 from attnkit.backends.triton.dense.results import Result, place_of_share, share_of, store_result
-from attnkit.backends.triton.dense.scores import Options, terms_of
+from attnkit.backends.triton.dense.scores import Options, terms_of, tile_of
 from attnkit.backends.triton.dense.tiles import (
     Stream,
     accumulate,
@@ -61,6 +61,7 @@ def key_gradients(
             walk = walk_of(job, keys, head, options.reach, options.mask, config)
             for number in range(walk.first, walk.last):
                 visit = visit_of(walk, number, options.mask, config)
+                tile = tile_of(options, terms, job, keys.index, walk.band, visit, config)
                 q = fetch(queries, job.rows, head, visit.start, dim, config)
                 d_out = fetch(d_outs, job.rows, head, visit.start, value_dim, config)
                 dots = products(k, q, dim, config)
@@ -69,9 +70,7 @@ def key_gradients(
                     statistics = within(
                         statistics, (steps < job.rows.length - visit.start)[None, :]
                     )
-                weights = weights_of(
-                    dots, statistics, options, terms, job, keys.index, walk.band, visit, config
-                )
+                weights = weights_of(dots, statistics, options, terms, job, tile, config)
                 if d_v is not None:
                     dropped = tl.where(weights.kept, weights.plain, 0.0)
                     v_total = accumulate(v_total, dropped, d_out, value_dim, config)

@@ -22,9 +22,9 @@ from attnkit.backends.triton.dense.gradients import (
     within,
 )
 from attnkit.backends.triton.dense.jobs import Batch, Job, batch_of
-from attnkit.backends.triton.dense.mask_scan import Mask, mask_argument, read_mask
+from attnkit.backends.triton.dense.mask_scan import Mask, hiding, mask_argument
 from attnkit.backends.triton.dense.results import share_of
-from attnkit.backends.triton.dense.scores import Options, options_of, pairs_of, terms_of
+from attnkit.backends.triton.dense.scores import Options, options_of, terms_of, tile_of
 from attnkit.backends.triton.dense.tiles import Place, lines_of, products
 from attnkit.backends.triton.dense.walk import Visit
 from attnkit.backends.triton.language import jit, kernel, narrow
@@ -64,19 +64,19 @@ def _add_tile(
     visit = Visit(at.key * config.step, True, True)
     held = at.row * config.held + tl.arange(0, config.held)
     walked = visit.start + tl.arange(0, config.step)
-    row, key = pairs_of(held, visit.start, config)
-    _, hides = read_mask(options.mask.data, at.batch, at.head, row, key, rows.length, keys.length)
-    if (at.key >= tiles.begin) & (at.key < tiles.end) & (tl.min(hides.to(tl.int32)) == 0):
+    terms = terms_of(options, job, at.head, batch.sequences, config)
+    tile = tile_of(options, terms, job, held, band, visit, config)
+    hidden = tl.min(hiding(tile.entries).to(tl.int32)) == 1
+    if (at.key >= tiles.begin) & (at.key < tiles.end) & ~hidden:
         q = lines_of(inputs.q, rows, at.head, held, held < rows.length)
         d_out = lines_of(inputs.d_out, rows, at.head, held, held < rows.length)
         k = lines_of(inputs.k, keys, job.kv_head, walked, walked < keys.length)
         v = lines_of(inputs.v, keys, job.kv_head, walked, walked < keys.length)
-        terms = terms_of(options, job, at.head, batch.sequences, config)
         statistics = within(
-            statistics_of(inputs, rows, at.head, 0, held, config), row < rows.length
+            statistics_of(inputs, rows, at.head, 0, held, config), tile.row < rows.length
         )
         dots = products(q, k, config.head_dim, config)
-        weights = weights_of(dots, statistics, options, terms, job, held, band, visit, config)
+        weights = weights_of(dots, statistics, options, terms, job, tile, config)
         d_weights = products(d_out, v, config.value_dim, config)
         total += score_gradients(weights, d_weights, statistics, terms) * terms.mask_scale
     return total
@@ -110,8 +110,8 @@ def _mask_gradient(
         total = _add_tile(total, at, inputs, batch, options, config)
     total = tl.where(mask_rows == 1, tl.sum(total, 0)[None, :], total)
     total = tl.where(mask_keys == 1, tl.sum(total, 1)[:, None], total)
-    held = own.row * config.held + tl.arange(0, config.held)
-    row, key = pairs_of(held, own.key * config.step, config)
+    row = own.row * config.held + tl.arange(0, config.held)[:, None]
+    key = own.key * config.step + tl.arange(0, config.step)[None, :]
     starts = d_mask.base + offset_of(
         d_mask, tl.program_id(2) * owned.batch + own.batch, own.head, row
     )

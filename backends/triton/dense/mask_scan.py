@@ -47,22 +47,29 @@ def read_mask(
     key: tl.tensor,
     q_len: tl.tensor,
     kv_len: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The entries at 2-D `row` and `key`, which are 0 past the ends, and which of them hide."""
+) -> tl.tensor:
+    """The entries at 2-D `row` and `key`, which are 0 past the ends."""
     dtype: tl.constexpr = mask.base.dtype.element_ty
     if mask.alignment > 0:
         # No change of value: this tells the compiler that vectors do not straddle the end.
         vector: tl.constexpr = 8 * mask.alignment // dtype.primitive_bitwidth
         kv_len = kv_len // vector * vector
     pointers = mask.base + offset_of(mask, batch, head, row) + key.to(tl.int64) * mask.channel
-    entries = tl.load(pointers, (row < q_len) & (key < kv_len), 0)
-    if dtype == tl.uint8:
+    return tl.load(pointers, (row < q_len) & (key < kv_len), 0)
+
+
+@jit
+def hiding(entries: tl.tensor) -> tl.tensor:
+    """Which of a mask's entries hide their key."""
+    if entries.dtype == tl.uint8:
         hides = entries == 0
+    elif entries.dtype == tl.float16:
+        hides = entries <= -65504
+    elif entries.dtype == tl.float64:
+        hides = entries < -1e8
     else:
-        if dtype != tl.float64:
-            entries = entries.to(tl.float32)
-        hides = entries <= -65504 if dtype == tl.float16 else entries < -1e8
-    return entries, hides
+        hides = entries.to(tl.float32) < -1e8
+    return hides
 
 
 class _Extent(NamedTuple):
@@ -95,9 +102,10 @@ def _classify_tiles(
         held = (held_tile * lines + tl.arange(0, lines))[:, None]
         walked = (tile * config.step + tl.arange(0, config.step))[None, :]
         row, key = (walked, held) if config.holds_keys else (held, walked)
-        entries, hides = read_mask(mask, batch, head, row, key, extent.q_len, extent.kv_len)
+        entries = read_mask(mask, batch, head, row, key, extent.q_len, extent.kv_len)
+        hides = hiding(entries)
         inside = (held < band.held_len) & (walked < band.walked_len)
-        changes = hides if bits is not None else entries != 0
+        changes = hides if bits is not None else entries.to(tl.float32) != 0
         if tl.max((inside & ~hides).to(tl.int32)) > 0:
             state = _FULL + tl.max((inside & changes).to(tl.int32))
         if bits is not None:  # noqa: SIM102 - the outer test is made at compile time

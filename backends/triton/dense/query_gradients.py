@@ -9,7 +9,7 @@ from attnkit.backends.triton.dense.gradients import (
     weights_of,
 )
 from attnkit.backends.triton.dense.jobs import Batch, Schedule, held_lines, locate
-from attnkit.backends.triton.dense.scores import Options, terms_of
+from attnkit.backends.triton.dense.scores import Options, terms_of, tile_of
 from attnkit.backends.triton.dense.tiles import (
     Stream,
     accumulate,
@@ -54,13 +54,12 @@ def query_gradients(
         total = zeros(config.held, dim, config)
         for number in range(walk.first, walk.last):
             visit = visit_of(walk, number, options.mask, config)
+            tile = tile_of(options, terms, job, rows.index, walk.band, visit, config)
             k = fetch(keys, job.keys, job.kv_head, visit.start, dim, config)
             v = fetch(values, job.keys, job.kv_head, visit.start, value_dim, config)
             dots = products(q, k, dim, config)
             d_weights = products(d_out, v, value_dim, config)
-            weights = weights_of(
-                dots, statistics, options, terms, job, rows.index, walk.band, visit, config
-            )
+            weights = weights_of(dots, statistics, options, terms, job, tile, config)
             d_scores = score_gradients(weights, d_weights, statistics, terms)
             total = accumulate(total, d_scores * weights.slope, k, dim, config)
         lines = lines_of(d_q, job.rows, rows.head, rows.index, rows.valid)

@@ -29,6 +29,12 @@ def result_of(whole: Tensor, shares: int, alignment: int) -> Result:
     return Result(strided(whole, alignment), strided(parts, alignment))
 
 
+def parts_of(result: Result) -> Tensor:
+    """The parts, with the shares as an axis in front."""
+    parts: Tensor = result.parts.base
+    return parts.view(-1, *result.whole.base.shape)
+
+
 @jit
 def share_of(first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's part of the range `[first, last)`."""

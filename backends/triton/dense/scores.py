@@ -8,7 +8,7 @@ from torch import Tensor
 from attnkit.backends.triton.dense.band import Band, Reach, reach_of, span_of
 from attnkit.backends.triton.dense.dropout import Dropout, dropout_of, head_hashes
 from attnkit.backends.triton.dense.jobs import Job
-from attnkit.backends.triton.dense.mask_scan import Mask, read_mask
+from attnkit.backends.triton.dense.mask_scan import Mask, hiding, read_mask
 from attnkit.backends.triton.dense.walk import Visit
 from attnkit.backends.triton.language import INFINITY, LOG2E, clamp, jit, tanh
 from attnkit.backends.triton.launch import Strided, offset_of, strided
@@ -93,22 +93,52 @@ def terms_of(
     )
 
 
-@jit
-def pairs_of(
-    held: tl.tensor, start: tl.tensor, config: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The 2-D row and key indices of a tile."""
-    walked = (start + tl.arange(0, config.step))[None, :]
-    return (walked, held[:, None]) if config.holds_keys else (held[:, None], walked)
+class Tile(NamedTuple):
+    """What a tile's scores depend on, besides the dot products."""
+
+    band: Band
+    visit: Visit
+    held: tl.tensor
+    """The indices of the held lines."""
+    row: tl.tensor
+    """2-D, as `key` is."""
+    key: tl.tensor
+    entries: tl.tensor
+    """A float mask's, if the tile is mixed."""
 
 
 @jit
-def _distances(
-    reach: Reach, job: Job, held: tl.tensor, start: tl.tensor, config: tl.constexpr
-) -> tl.tensor:
+def tile_of(
+    options: Options,
+    terms: Terms,
+    job: Job,
+    held: tl.tensor,
+    band: Band,
+    visit: Visit,
+    config: tl.constexpr,
+) -> Tile:
+    """Call it before the products.
+
+    If a mask is loaded after them, Triton computes the softmax twice: once in the load's layout.
+    """
+    walked = (visit.start + tl.arange(0, config.step))[None, :]
+    row, key = (walked, held[:, None]) if config.holds_keys else (held[:, None], walked)
+    entries = 0
+    if options.mask is not None and options.mask.data.base.dtype.element_ty != tl.int32:
+        entries = tl.full([config.held, config.step], 0, options.mask.data.base.dtype.element_ty)
+        if visit.mixed:
+            q_len, kv_len = job.rows.length, job.keys.length
+            entries = read_mask(
+                options.mask.data, job.sequence, terms.head, row, key, q_len, kv_len
+            )
+    return Tile(band, visit, held, row, key, entries)
+
+
+@jit
+def _distances(reach: Reach, job: Job, tile: Tile, config: tl.constexpr) -> tl.tensor:
     offset = reach.offset + reach.bottom_right * (job.keys.length - job.rows.length)
     # Relative to the tile, so that float32 is exact for the near keys of any sequence.
-    diagonal = held - start + (-offset if config.holds_keys else offset)
+    diagonal = tile.held - tile.visit.start + (-offset if config.holds_keys else offset)
     column = tl.arange(0, config.step).to(tl.float32)
     return tl.abs(diagonal.to(tl.float32)[:, None] - column[None, :])
 
@@ -120,44 +150,30 @@ def _low_bits(count: tl.tensor) -> tl.tensor:
 
 @jit
 def _visible(
-    bits: tl.tuple,
-    job: Job,
-    head: tl.tensor,
-    held: tl.tensor,
-    band: Band,
-    visit: Visit,
-    config: tl.constexpr,
+    bits: tl.tuple, job: Job, head: tl.tensor, tile: Tile, config: tl.constexpr
 ) -> tl.tensor:
     """Which pairs both the band and a bool mask's `bits`, if given, leave visible.
 
     Each line's answer is built as words of bits, which takes fewer registers than comparisons.
     """
-    valid = held < band.held_len
-    begin, end = span_of(band, held)
+    valid = tile.held < tile.band.held_len
+    begin, end = span_of(tile.band, tile.held)
     column = tl.arange(0, config.step)[None, :]
     words = tl.full([config.held, config.step], 0, tl.int32)
     for first in tl.static_range(0, tl.constexpr(config.step), 32):
-        start = visit.start + first
+        start = tile.visit.start + first
         word = tl.where(valid, _low_bits(end - start) & ~_low_bits(begin - start), 0)
         if bits is not None:
-            line = bits.base + tl.cast(start // 32, tl.int64) * bits.channel
-            word &= tl.load(
-                line + offset_of(bits, job.sequence, head, held), valid & visit.mixed, -1
-            )
+            lines = bits.base + tl.cast(start // 32, tl.int64) * bits.channel
+            lines += offset_of(bits, job.sequence, head, tile.held)
+            word &= tl.load(lines, valid & tile.visit.mixed, -1)
         words = tl.where(column >= first, word[:, None], words)
     return words & 1 << column % 32 != 0
 
 
 @jit
 def scores_of(
-    dots: tl.tensor,
-    options: Options,
-    terms: Terms,
-    job: Job,
-    held: tl.tensor,
-    band: Band,
-    visit: Visit,
-    config: tl.constexpr,
+    dots: tl.tensor, options: Options, terms: Terms, job: Job, tile: Tile, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's scores, the positive unit that turns them to base 2, and the softcap's tanh.
 
@@ -167,24 +183,15 @@ def scores_of(
     if options.softcap is not None:
         capped = tanh(dots * (scale / options.softcap), config.fast_tanh)
         scores, scale = capped, options.softcap
-    additive: tl.constexpr = options.mask is not None and (
-        options.mask.data.base.dtype.element_ty != tl.int32
-    )
+    additive: tl.constexpr = tile.entries.dtype.is_floating()
     if config.signed_scale or options.slopes is not None or additive:
         scores, scale = scores * scale, 1.0
     if options.slopes is not None:
-        scores -= terms.slope * _distances(options.reach, job, held, visit.start, config)
-
-    if additive:  # noqa: SIM102 - the outer test is made at compile time
-        if visit.mixed:
-            row, key = pairs_of(held, visit.start, config)
-            q_len, kv_len = job.rows.length, job.keys.length
-            bias, hides = read_mask(
-                options.mask.data, job.sequence, terms.head, row, key, q_len, kv_len
-            )
-            scores = tl.where(hides, -INFINITY, scores + bias.to(tl.float32) * terms.mask_scale)
+        scores -= terms.slope * _distances(options.reach, job, tile, config)
+    if additive and tile.visit.mixed:
+        biased = scores + tile.entries.to(tl.float32) * terms.mask_scale
+        scores = tl.where(hiding(tile.entries), -INFINITY, biased)
     bits = None if additive or options.mask is None else options.mask.data
-    if visit.edge | (bits is not None and visit.mixed):
-        visible = _visible(bits, job, terms.head, held, band, visit, config)
-        scores = tl.where(visible, scores, -INFINITY)
+    if tile.visit.edge | (bits is not None and tile.visit.mixed):
+        scores = tl.where(_visible(bits, job, terms.head, tile, config), scores, -INFINITY)
     return scores, scale * LOG2E, capped

@@ -65,9 +65,9 @@ def _staged(problem: Problem, knobs: Knobs, config: Config) -> Config:
     if not knobs["prefetch"]:
         return config
     deep = replace(config, stages=3)
-    return (
-        deep if problem.device.vendor != "amd" and fits(problem, deep) else replace(deep, stages=2)
-    )
+    if problem.device.vendor != "amd" and fits(problem, deep):
+        return deep
+    return replace(config, stages=2)
 
 
 def _config(problem: Problem, knobs: Knobs, held: int, step: int, result_dim: int) -> Config:
@@ -119,7 +119,8 @@ def backward_configs(problem: Problem, knobs: Knobs) -> BackwardConfigs:
     keys = replace(base, holds_keys=True, shared=problem.heads > problem.kv_heads)
     values = replace(keys, slice_width=_slice_width(problem, problem.value_dim))
     channels = sum((*chunk_widths(problem.head_dim), *chunk_widths(problem.value_dim)))
-    together = not base.slice_width and channels <= 2 * _MOST_ACCUMULATORS - 2 * step
+    # A thread has half a line each of dK, dV, the weights and their gradient.
+    together = not base.slice_width and (channels + 2 * step) // 2 <= _MOST_ACCUMULATORS
     queries = replace(base, pack=_pack(problem, held))
     return BackwardConfigs(
         keys=_staged(problem, knobs, replace(keys, fused=fused)),
