@@ -4,7 +4,7 @@ description: Tiles for the Triton serving kernels. Reasoned from the compiled co
 rules:
   - name: one tile serves both decode and prefill where the batch must not matter
     when: {backend: triton, op: paged, has: batch_invariant}
-    set: {block_m: 64, prefetch: true, block_n: 64}
+    set: {block_m: 64, prefetch: true, block_n: 64, programs_per_unit: 8}
 
   - name: many heads on one KV head fill a larger tile
     when: {backend: triton, op: paged, q_len: {max: 4}, kv_heads: 1, heads: {min: 32}}
@@ -17,6 +17,10 @@ rules:
   - name: a few new tokens still wait for the keys
     when: {backend: triton, op: paged, q_len: {max: 32}}
     set: {block_m: 64, prefetch: true, block_n: 32, schedule: stream_k, programs_per_unit: 2}
+
+  - name: in a large packed batch, one long decode must not hold up the prefills
+    when: {backend: triton, op: paged, has: varlen, batch: {min: 16}}
+    set: {block_m: 128, prefetch: true, block_n: 64, schedule: stream_k}
 
   - name: prefill
     when: {backend: triton, op: paged}

@@ -44,6 +44,14 @@ def test_stream_k_finds_its_place_among_many_sequences(backend):
         check_paged(**on(backend, "paged", arguments, knobs=knobs, return_lse=True))
 
 
+@splitting
+def test_stream_k_over_prefills_and_decodes(backend):
+    arguments = paged([90, 200, 41], [37, 1, 41], heads=2, kv_heads=1)
+    knobs = {"schedule": "stream_k", "block_m": 16, "block_n": 32, "kv_splits": 1}
+    with Poisoned():
+        check_paged(**on(backend, "paged", arguments, knobs=knobs, return_lse=True))
+
+
 @pytest.mark.parametrize("backend", [n for n in BACKENDS["mla_decode"] if n != "reference"])
 def test_stream_k_with_several_tiles_of_rows(backend):
     knobs = {"schedule": "stream_k", "block_m": 16, "kv_splits": 2}

@@ -122,10 +122,8 @@ class _Attention:
         tiles = math.prod(self._tile_bounds(batch))
         jobs = tiles * batch.kv_heads
         cuts = self._cuts(batch, jobs, call.max_seqlen_k)
-        is_cut = cuts.most > 1
-        slots = (
-            (batch.size * cuts.short_tiles or tiles) * batch.kv_heads * cuts.most if is_cut else 1
-        )
+        is_cut, places = cuts.most > 1, batch.size * cuts.short_tiles or tiles
+        slots = places * batch.kv_heads * cuts.most if is_cut else 1
         pieces = self._pieces(call.out, jobs, slots, cuts.longest, 1)
         return _Schedule(attend_tiles, jobs * cuts.programs, (pieces, cuts), jobs * is_cut)
 
@@ -140,7 +138,7 @@ class _Attention:
         if batch.offsets is None and batch.q_len > longest:
             most = 1
         short_tiles = _ceil(longest * config.group, config.rows)
-        programs = min(most, _ceil(likely_keys, _PIECE_KEYS))
+        programs = min(most, _ceil(likely_keys, _PIECE_KEYS), _ceil(self.resident, jobs))
         return Cuts(most, _PIECE_KEYS // config.keys, longest, short_tiles, programs)
 
     def _pieces(self, like: Tensor, notes: int, slots: int, queries: int, step: int) -> Pieces:

@@ -6,7 +6,7 @@ KV head and, unless the queries are packed, each tile of rows. They read the sam
 
 import triton.language as tl
 
-from attnkit.backends.triton.language import jit, kernel
+from attnkit.backends.triton.language import clamp, jit, kernel
 from attnkit.backends.triton.serving.attend import Operands, attend
 from attnkit.backends.triton.serving.results import (
     Pieces,
@@ -31,8 +31,10 @@ _CHUNK = tl.constexpr(256)
 
 @jit
 def _tile_cost(batch: Batch, sequence: Sequence, config: tl.constexpr) -> tl.tensor:
-    """In steps, with one for starting and finishing. It decides the balance, never the result."""
-    keys = tl.minimum(sequence.kv_len, batch.left + sequence.q_len)
+    """The mean steps, and one to start and finish. It decides the balance, never what is seen."""
+    later = tl.minimum(batch.right, sequence.q_len // 2)
+    earlier = clamp(sequence.kv_len - sequence.q_len // 2, 0, batch.left)
+    keys = tl.minimum(earlier + later + config.rows // config.group, sequence.kv_len)
     return (keys + config.keys - 1) // config.keys + 1
 
 
@@ -98,9 +100,12 @@ def attend_streams(
             cost = _tile_cost(batch, sequence, config)
             index, ordinal, origin = lane // batch.kv_heads, number, before
             if batch.offsets is not None:
-                index = ((position - before) // cost).to(tl.int32)
-                ordinal = first_ordinal(sequence.first_token, number, config) + index
-                origin += index.to(tl.int64) * cost
+                turn = ((position - before) // cost).to(tl.int32)
+                ordinal = first_ordinal(sequence.first_token, number, config) + turn
+                origin += turn.to(tl.int64) * cost
+                # From both ends in turn, so that two tiles of a causal prefill cost the mean.
+                from_end = tile_count(sequence, config) - 1 - turn // 2
+                index = tl.where(turn % 2 == 0, turn // 2, from_end)
             begin, end = position - origin, tl.minimum(stop - origin, cost)
             tile = tile_at(batch, sequence, index, lane % batch.kv_heads, config)
             steps = step_count(tile, config)
