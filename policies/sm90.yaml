@@ -1,5 +1,5 @@
 version: 1
-description: Defaults for NVIDIA Hopper. Reasoned.
+description: Defaults for NVIDIA Hopper. Measured on an H100.
 rules:
   - name: a few queries over many keys need the keys split, which only triton does for dense calls
     when: {arch: sm90, op: forward, q_len: {max: 16}, kv_len: {above: 2048}}
@@ -14,6 +14,9 @@ rules:
   - name: small heads are bound by the softmax, which a third warpgroup hides
     when: {backend: cuda, op: forward, head_dim: {max: 64}, value_dim: {max: 64}}
     set: {block_m: 192}
+  - name: over few keys, clearing and rounding dQ's sums costs more than a second pass
+    when: {backend: cuda, op: backward, kv_len: {max: 1024}}
+    set: {backward: split}
   - name: large heads leave no room to fuse dQ
     when:
       backend: cuda

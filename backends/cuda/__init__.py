@@ -73,9 +73,6 @@ class CudaBackend(TableBackend):
             return None
         return _missing_compiler() if sys.platform == "linux" else "runs on Linux only"
 
-    def needs_first_use_check(self, device: Device) -> bool:
-        return not device.emulated
-
     def note(self, device: Device) -> str:
         if fastest_launcher() is Launcher:
             return "Python launcher (reinstall with a C++ compiler for the faster one)"

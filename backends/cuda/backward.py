@@ -56,7 +56,6 @@ class Backward:
                     "fused": shape.fused,
                     "staged_sums": shape.staged_sums,
                     "producer_registers": shape.producer_registers,
-                    "turns": 1,
                 },
             )
             for shape in shapes

@@ -17,8 +17,6 @@ GROUP_ROWS = 64
 GROUP_THREADS = 128
 SCHEDULES = ("tiles", "paired")
 
-OVERRIDES: dict[str, int | bool] = {}
-
 
 def is_fp8(dtype: str) -> bool:
     return dtype.startswith("float8")
@@ -82,10 +80,8 @@ class Pass:
                 "owns_keys": tiling.owns_keys,
                 "packed": self.packed,
                 "base2": base2,
-                "hold": True,
                 **{f: f in features for f in ("softcap", "alibi", "mask", "float_mask", "dropout")},
                 **constants,
-                **OVERRIDES,
             },
             matmul_widths=(tiling.streamed, head_dim, value_dim, 64),
             structs=(*STRUCTS, *structs),

@@ -30,12 +30,18 @@ using OwnHeadTile = SharedTile<Config::kOwnRows, Config::kHeadDim>;
 using OwnValueTile = SharedTile<Config::kOwnRows, Config::kValueDim>;
 using FusedGradient = QueryGradient<Element, OwnHeadTile, kStreamed, Config::kStagedSums>;
 
+// A pass without dP keeps no value tile, and one that is not fused needs no room for dQ.
+constexpr int kOwnValueBytes = Config::kScoreGradient * sizeof(OwnValueTile);
+constexpr int kFusedBytes = Config::kFused * FusedGradient::kRoomBytes;
+
 struct Shared {
+  DEVICE OwnValueTile &own_value() { return *reinterpret_cast<OwnValueTile *>(optional); }
+  DEVICE u8 *fused_room() { return optional + kOwnValueBytes; }
+
   OwnHeadTile own_head;
-  [[no_unique_address]] Buffers<OwnValueTile, Config::kScoreGradient> own_value;
   SharedTile<kStreamed, Config::kHeadDim> head[kStages];
   SharedTile<kStreamed, Config::kValueDim> value[kStages];
-  [[no_unique_address]] Buffers<FusedGradient::Room, Config::kFused> fused;
+  alignas(1024) u8 optional[kOwnValueBytes + kFusedBytes + 1];
   RowPair rows[kStages][kStreamed / 2];
   Step steps[kStages];
   WorkQueue<Work> queue;
@@ -88,8 +94,7 @@ private:
       full.arrive_expecting(sizeof(OwnHeadTile) + kBoth * sizeof(OwnValueTile));
       load<kKeys>(shared_.own_head, in_.own_head, full, work, work.head, kv_head, work.first);
       if constexpr (kBoth)
-        load<kKeys>(shared_.own_value[0], in_.own_value, full, work, work.head, kv_head,
-                    work.first);
+        load<kKeys>(shared_.own_value(), in_.own_value, full, work, work.head, kv_head, work.first);
     }
     own_at_.advance();
   }
@@ -122,8 +127,8 @@ private:
 class Consumer {
 public:
   DEVICE Consumer(const Arguments &arguments, Shared &shared, int group)
-      : in_(arguments), shared_(shared), group_(group), turns_(group),
-        fused_(shared.fused[0], shared.fused_pipeline, shared.own_head, group) {}
+      : in_(arguments), shared_(shared), group_(group),
+        fused_(shared.fused_room(), shared.fused_pipeline, shared.own_head, group) {}
 
   DEVICE void run() {
     shared_.queue.drain([&](const Work &work, int steps) {
@@ -168,15 +173,9 @@ private:
     ScoreFragments weights, d_score_fragments;
 
     shared_.pipeline.wait(at_);
-    if (Config::kTurns == 1)
-      turns_.take();
-    if (Config::kTurns == 3)
-      turns_.take();
     start_matmul<Element, false>(scores, own_rows(shared_.own_head), sum_columns(head));
     if constexpr (kScore)
-      start_matmul<Element, false>(d_scores, own_rows(shared_.own_value[0]), sum_columns(value));
-    if (Config::kTurns == 1 || Config::kTurns == 3)
-      turns_.pass();
+      start_matmul<Element, false>(d_scores, own_rows(shared_.own_value()), sum_columns(value));
 
     TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[at_.stage()],
                     group_);
@@ -187,9 +186,6 @@ private:
     if constexpr (!kScore || !Config::kSoftcap)
       recompute_weights(tile, rows_, scores);
     if constexpr (kScore) {
-      scores.pin();
-      if (Config::kHold)
-        shared_.pipeline.hold_order(at_);
       finish_matmuls<0>(d_scores);
       centre_gradients(tile, rows_, in_.scoring.keep_factor, scores, d_scores);
       if constexpr (Config::kSoftcap)
@@ -210,16 +206,12 @@ private:
     SumBlock partial;
     if constexpr (kPreviousQuery)
       fused_.wait();
-    if (Config::kTurns == 1 || Config::kTurns == 2)
-      turns_.take();
     if constexpr (kPreviousQuery)
       fused_.start(partial);
     if constexpr (kValue)
       start_matmul<Element, true>(d_value_, weights, sum_rows(value));
     if constexpr (kScore)
       start_matmul<Element, true>(d_head_, d_score_fragments, sum_rows(head));
-    if (Config::kTurns == 1 || Config::kTurns == 2)
-      turns_.pass();
     if constexpr (kPreviousQuery)
       fused_.finish<kScore + kValue>(partial, in_.scratch.d_query, previous_row_);
     if constexpr (Config::kFused) {
@@ -266,7 +258,6 @@ private:
   const Arguments &in_;
   Shared &shared_;
   const int group_;
-  const Turns<kGroups> turns_;
   FusedGradient fused_;
   Accumulator<Config::kHeadDim> d_head_;
   Accumulator<Config::kValueDim> d_value_;

@@ -134,8 +134,6 @@ private:
       start_values(out, weights);
       turns_.pass();
       weigh<1>(work, left == 1, softmax, scores);
-      if (Config::kHold)
-        shared_.v_pipeline.hold_order(v_at_);
       finish_values(out);
       weights.round_from(scores);
       softmax.rescale(out);

@@ -15,23 +15,23 @@ DEVICE float4 *warp_sums(float4 *sums, i64 block) {
   return sums + (block * 4 + threadIdx.x / 32 % 4) * kWarpSumVectors;
 }
 
-template <class KeyTile, int kQueries, bool kStaged> struct QueryGradientRoom {
-  static constexpr int kGroups = KeyTile::kRows / kGroupRows;
-  SharedTile<KeyTile::kRows, kQueries> d_scores[2];
-  [[no_unique_address]] Buffers<float4[kWarpSumVectors], kStaged ? 4 * kGroups : 0> staging;
-};
-
 // It runs one step behind the rest, so that no warpgroup waits for another's current softmax.
 template <class Element, class KeyTile, int kQueries, bool kStaged> class QueryGradient {
-public:
-  using Room = QueryGradientRoom<KeyTile, kQueries, kStaged>;
+  using ScoreBuffer = SharedTile<KeyTile::kRows, kQueries>;
+  static constexpr int kGroups = KeyTile::kRows / kGroupRows;
 
-  DEVICE QueryGradient(Room &room, Pipeline<2> &pipeline, const KeyTile &keys, int group)
-      : room_(room), pipeline_(pipeline), keys_(keys), group_(group) {}
+public:
+  // Two tiles of dS. With kStaged, each warp also has room for sums that the copy engine adds.
+  static constexpr int kRoomBytes =
+      2 * sizeof(ScoreBuffer) + kStaged * 4 * kGroups * kWarpSumVectors * sizeof(float4);
+
+  DEVICE QueryGradient(u8 *room, Pipeline<2> &pipeline, const KeyTile &keys, int group)
+      : d_scores_(reinterpret_cast<ScoreBuffer *>(room)), pipeline_(pipeline), keys_(keys),
+        group_(group) {}
 
   DEVICE void publish(const Fragments<Element, kQueries> &d_scores) {
     Barrier &full = pipeline_.acquire(write_at_);
-    d_scores.store(room_.d_scores[write_at_.stage()], group_ * kGroupRows);
+    d_scores.store(d_scores_[write_at_.stage()], group_ * kGroupRows);
     fence_async_proxy();
     __syncwarp();
     if (elect_one())
@@ -43,9 +43,9 @@ public:
 
   DEVICE void start(SumBlock &partial, int round = 0) {
     const u32 block = lesser(round * kGroups + group_, kBlocks - 1);
-    start_matmul<Element, false>(
-        partial, sum_rows(room_.d_scores[read_at_.stage()], block / KeyTile::kChunks),
-        sum_rows(keys_, block % KeyTile::kChunks));
+    start_matmul<Element, false>(partial,
+                                 sum_rows(d_scores_[read_at_.stage()], block / KeyTile::kChunks),
+                                 sum_rows(keys_, block % KeyTile::kChunks));
   }
 
   // kPending matmuls were started after `start`. `row` is the step's first in the RowScratch.
@@ -73,7 +73,6 @@ public:
   }
 
 private:
-  static constexpr int kGroups = Room::kGroups;
   static constexpr int kBlocks = kQueries / kGroupRows * KeyTile::kChunks;
   static constexpr int kRounds = (kBlocks + kGroups - 1) / kGroups;
 
@@ -83,7 +82,8 @@ private:
       return float4{x[0], x[1], x[2], x[3]};
     };
     if constexpr (kStaged) {
-      float4 *staged = room_.staging[threadIdx.x / 32 - 4];
+      float4 *staged =
+          reinterpret_cast<float4 *>(d_scores_ + 2) + (threadIdx.x / 32 - 4) * kWarpSumVectors;
       drain();
       FOR_UNROLLED (i, kSumVectors)
         staged[32 * i + lane_index()] = vector(i);
@@ -97,7 +97,7 @@ private:
     }
   }
 
-  Room &room_;
+  ScoreBuffer *d_scores_;
   Pipeline<2> &pipeline_;
   const KeyTile &keys_;
   const int group_;
