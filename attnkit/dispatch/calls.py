@@ -90,7 +90,7 @@ class ForwardCall:
 
     def as_output(self, out: Tensor) -> Tensor:
         """`out` if it is stored as `new_output` would store it, else such a copy."""
-        stored = out.transpose(1, 2) if self.token_major else out
+        stored = out.transpose(1, 2) if self.token_major and out.shape[2] > 1 else out
         return out if stored.is_contiguous() else self.new_output().copy_(out)
 
     def new_lse(self) -> Tensor:

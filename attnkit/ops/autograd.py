@@ -73,7 +73,9 @@ class Attention(torch.autograd.Function):
 
 def final(gradients: Gradients, *sources: Tensor | None) -> Gradients:
     """Under `create_graph`, ties gradients to their sources, so that going on fails loudly."""
-    return _Final.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
+    if torch.is_grad_enabled():
+        gradients = _Final.apply(gradients, *sources)  # type: ignore[no-untyped-call]
+    return gradients
 
 
 class _Final(torch.autograd.Function):

@@ -136,5 +136,6 @@ def _run(request: Request) -> Any:
     if is_traced(call.q, call.k, call.v, call.mask):
         return torch.ops.attnkit.attention(*operator_arguments(request))
     if request.grad or forward_ad._current_level >= 0:
-        return Attention.apply(request, call.q, call.k, call.v, call.mask, call.sinks)
+        inputs = call.q, call.k, call.v, call.mask, call.sinks
+        return Attention.apply(request, *inputs)  # type: ignore[no-untyped-call]
     return passes.forward(request)

@@ -9,6 +9,22 @@ from torch import Tensor
 from attnkit.backends.common.dropout import keep_mask
 from attnkit.dispatch.calls import ForwardCall, output_dtype
 from attnkit.ops.request import Options, check_option_names, dense_call, draw_seed, make_request
+from attnkit.ops.tracing import LIBRARY
+
+
+def _kept(seed: Tensor, dropout_p: float, shape: list[int]) -> Tensor:
+    batch, heads, rows, keys = shape
+    return keep_mask(seed, dropout_p, range(batch), heads, range(rows), range(keys))
+
+
+# An operator keeps the hash from Inductor, in whose C++ its overflows would be undefined.
+LIBRARY.define("kept_weights(Tensor seed, float dropout_p, SymInt[] shape) -> Tensor")
+LIBRARY.impl("kept_weights", _kept, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "attnkit::kept_weights",
+    lambda seed, _, shape: seed.new_empty(shape, dtype=torch.bool),
+    lib=LIBRARY,
+)
 
 
 def attention_weights(
@@ -39,7 +55,7 @@ def attention_weights(
         weights = scores.softmax(3)[..., :keys].masked_fill(empty, 0)
     if call.dropout_p:
         seed = draw_seed(weights.device) if call.seed is None else call.seed
-        kept = keep_mask(seed, call.dropout_p, range(batch), heads, range(rows), range(keys))
+        kept = torch.ops.attnkit.kept_weights(seed, call.dropout_p, weights.shape)
         weights = weights * kept / (1 - call.dropout_p)
     weights = weights.to(output_dtype(call.q))
     if request.return_lse:

@@ -109,7 +109,7 @@ def varlen_oracle(
     rows, keys = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
     outs, lses = [], []
     for index, (own_rows, own_keys) in enumerate(zip(pairwise(rows), pairwise(keys), strict=True)):
-        own = {
+        own: dict[str, Any] = {
             name: value.expand(len(rows) - 1, -1)[index]
             for name, value in options.items()
             if isinstance(value, Tensor) and value.dim() == 2

@@ -81,7 +81,7 @@ class SdpaBackend(Backend):
         return {"cpu": "torch's CPU flash kernel", "nvidia": "cuDNN"}.get(device.vendor, "")
 
     def needs_first_use_check(self, device: Device) -> bool:
-        return device.arch not in ("cpu", "sm90")
+        return device.arch != "cpu"
 
     def kernel(self, problem: Problem, knobs: Knobs) -> Kernel:
         module = cpu if problem.device.arch == "cpu" else cudnn

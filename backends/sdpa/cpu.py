@@ -17,26 +17,24 @@ def _part(tensor: Tensor, span: range) -> Tensor:
     return tensor if len(span) == tensor.shape[2] else tensor.narrow(2, span.start, len(span))
 
 
-def _operands(*tensors: Tensor) -> list[Tensor]:
-    """The kernel has one head dim for keys and values."""
-    dim = max(tensor.shape[3] for tensor in tensors)
-    return [packed_rows(tensor, dim) for tensor in tensors]
-
-
 def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:
-    q, k, v = _operands(call.q, call.k, call.v)
+    q, k, v = call.q, call.k, call.v
+    (_, _, q_len, head_dim), value_dim = q.shape, v.shape[3]
+    dim = max(head_dim, value_dim)  # The kernel has one head dim for keys and values.
+    q, k, v = packed_rows(q, dim), packed_rows(k, dim), packed_rows(v, dim)
     out = lse = None
     for piece in pieces(call):
         rows, keys = piece.rows, piece.keys
         values, logs = _attend(_part(q, rows), _part(k, keys), _part(v, keys), piece, call.scale)
-        if v is not call.v:
-            values = values[..., : call.v.shape[3]]
-        if len(rows) == q.shape[2]:
-            return call.as_output(values), logs.contiguous() if call.needs_lse else None
+        if value_dim < dim:
+            values = values[..., :value_dim]
+        if len(rows) == q_len:
+            lse = logs.contiguous().view(q.shape[:3]) if call.needs_lse else None
+            return call.as_output(values), lse
         if out is None or lse is None:
             out, lse = _nothing_seen(call)
         _part(out, rows).copy_(values)
-        _part(lse, rows).copy_(logs)
+        _part(lse, rows).copy_(logs.reshape(values.shape[:3]))
     return _nothing_seen(call) if out is None else (out, lse)
 
 
@@ -45,19 +43,19 @@ def _nothing_seen(call: ForwardCall) -> tuple[Tensor, Tensor]:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, piece: Piece, scale: float) -> tuple[Tensor, Tensor]:
+    """A piece's output, and its LSE in some shape with the same order."""
     (batch, heads, rows, dim), kv_heads, bias = q.shape, k.shape[1], piece.bias
     # In decoding, the query heads of a KV head become rows, so that its keys are read once.
     grouped = rows == 1 and heads != kv_heads and (bias is None or bias.shape[1] == 1)
     if grouped:
-        q = q.reshape(batch, kv_heads, -1, dim)
+        q = q.view(batch, kv_heads, -1, dim)
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, piece.causal, attn_mask=bias, scale=scale
     )
-    if not float(lse.abs().min()) > 0:
+    # NumPy, since this look at the LSE would take torch as long as a small call takes.
+    if not abs(lse.detach().numpy()).min() > 0:
         _mend_blank_rows(q, k, piece, scale, out, lse)
-    if grouped:
-        return out.reshape(batch, heads, 1, dim), lse.reshape(batch, heads, 1)
-    return out, lse
+    return out.reshape(batch, heads, 1, dim) if grouped else out, lse
 
 
 def _mend_blank_rows(
@@ -91,7 +89,9 @@ def _roundings(q: Tensor, k: Tensor) -> int:
 
 def backward(call: BackwardCall) -> Gradients:
     inputs = call.forward
-    q, k, v, out, d_out = _operands(inputs.q, inputs.k, inputs.v, call.out, call.d_out)
+    dim = max(inputs.q.shape[3], inputs.v.shape[3])
+    tensors = inputs.q, inputs.k, inputs.v, call.out, call.d_out
+    q, k, v, out, d_out = (packed_rows(tensor, dim) for tensor in tensors)
     if q.itemsize == 2 and _roundings(q, k) > _MOST_ROUNDINGS:
         q, k, v, out, d_out = q.float(), k.float(), v.float(), out.float(), d_out.float()
     lse = call.lse.masked_fill(call.lse == -math.inf, 0)

@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 
-def packed_rows(tensor: Tensor, dim: int, alignment: int = 1) -> Tensor:
+def packed_rows(tensor: Tensor, dim: int, alignment: int = 0) -> Tensor:
     """The tensor with dense, distinct rows of `dim` channels, copied only if it must be.
 
     Added channels are zero, which changes neither the scores nor the other channels' results.
     """
     batch, head, row, channel = tensor.stride()
     width = tensor.shape[3]
-    offsets = tensor.data_ptr() | (batch | head | row) * tensor.itemsize
-    if channel == 1 and width == dim and min(batch, head, row) >= dim and not offsets % alignment:
+    dense = channel == 1 and width == dim and batch >= dim and head >= dim and row >= dim
+    if dense and not (
+        alignment and (tensor.data_ptr() | (batch | head | row) * tensor.itemsize) % alignment
+    ):
         return tensor
     copy = tensor.new_empty((*tensor.shape[:3], dim))
     copy[..., :width] = tensor

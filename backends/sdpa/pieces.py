@@ -103,9 +103,9 @@ def _wide(call: ForwardCall) -> torch.dtype:
 
 def _bias(call: ForwardCall, tile: Tensor, keys: range) -> Tensor:
     if tile.dtype == torch.bool:
-        # 1 - 1/x is 0 for True and -inf for False, and unlike `where` it is vectorised.
-        bias = tile.view(torch.uint8).to(_wide(call)).reciprocal_().neg_().add_(1)
+        # Each step is vectorised, which `where` is not.
+        bias = torch.threshold_(tile.view(torch.uint8).to(_wide(call)).sub_(1), -1, -math.inf)
     else:
         bias = torch.threshold(tile, HIGHEST_HIDING[tile.dtype], -math.inf)
         bias = bias if bias.dtype == call.q.dtype else bias.to(_wide(call))
-    return bias.expand(-1, -1, -1, len(keys)).contiguous()
+    return (bias if bias.shape[3] == len(keys) else bias.expand(-1, -1, -1, len(keys))).contiguous()

@@ -84,11 +84,19 @@ def test_the_helpers_compile():
         parts = [attnkit.attention(q, k[:, :, s], v[:, :, s], return_lse=True) for s in halves]
         out, _ = attnkit.merge_attention([part[0] for part in parts], [part[1] for part in parts])
         slopes = attnkit.alibi_slopes(q.shape[1], device=q.device)
-        return out, attnkit.attention_weights(q, k, causal=True, alibi_slopes=slopes)
+        return out, attnkit.attention_weights(q, k, alibi_slopes=slopes, **options)
 
+    options = {"causal": True, "dropout_p": 0.5, "dropout_seed": 1}
     halves = slice(7), slice(7, None)
     tensors = qkv(9, 20)
     torch.testing.assert_close(compiled(call, "eager")(*tensors), call(*tensors))
+
+
+def test_the_dropout_hash_stays_out_of_a_compiled_graph():
+    q, k, _ = qkv(9, 20)
+    graph = make_fx(lambda q, k: attnkit.attention_weights(q, k, dropout_p=0.5))(q, k)
+    assert "kept_weights" in graph.code
+    assert "bitwise_xor" not in graph.code
 
 
 def test_fp8_compiles_with_scales():

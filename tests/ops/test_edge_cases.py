@@ -222,6 +222,13 @@ def test_softcap_with_scores_a_thousand_times_the_cap(backend):
     check_call(q * 30, k * 30, v, softcap=1.0, return_lse=True, backend=backend)
 
 
+@pytest.mark.parametrize("softcap", [1e6, 1e20])
+def test_a_softcap_far_above_the_scores(backend, softcap):
+    q, k, v = qkv(21, 40)
+    skip_unless_claimed(backend, q, k, v, softcap=softcap, return_lse=True)
+    check_call(q, k, v, softcap=softcap, return_lse=True, backend=backend)
+
+
 def test_softcap_with_dropout(backend):
     check_all_claimed(backend, *qkv(21, 40), softcap=1.0, dropout_p=0.4)
 

@@ -32,6 +32,11 @@ def budget(backend, exhaustive):
     return (3, 2) if backend == "triton" else (8, 5)
 
 
+def stream(backend, op, exhaustive):
+    widest = 576 if exhaustive or ON_GPU else 128
+    return (case for case in random_cases(backend, TARGET, op, seed=7) if case.head_dim <= widest)
+
+
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         whole = metafunc.config.getoption("--exhaustive")
@@ -39,7 +44,7 @@ def pytest_generate_tests(metafunc):
             case
             for name, backend in BACKENDS.items()
             for op in ("forward", "backward")
-            for case in islice(random_cases(backend, TARGET, op, seed=7), budget(name, whole)[0])
+            for case in islice(stream(backend, op, whole), budget(name, whole)[0])
         ]
         metafunc.parametrize("case", found, ids=lambda case: case.id)
 

@@ -34,11 +34,18 @@ def shapes_for(*names):
     return INTERPRETED_SHAPES if "triton" in names and not ON_GPU else None
 
 
+def affordable(case):
+    """The interpreter walks a wide head in many chunks, so that gets one small shape."""
+    if case.shapes == INTERPRETED_SHAPES and case.head_dim > 128:
+        return replace(case, shapes=(Shape(1, 19, 35),))
+    return case
+
+
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         whole = metafunc.config.getoption("--exhaustive")
         found = [
-            case
+            case if whole else affordable(case)
             for name, backend in BACKENDS.items()
             for op in OPS
             for case in cases(backend, TARGET, op, shapes=shapes_for(name), exhaustive=whole)

@@ -1,0 +1,63 @@
+"""The code round cuDNN, on the CPU, with stand-ins that insist on what cuDNN needs."""
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.sdpa import SdpaBackend, cudnn
+from attnkit.dispatch.device import describe_device
+from attnkit.testing import cases, check_case, oracle, ragged_shapes
+
+
+def assert_usable(q, k, v, *others):
+    dims = q.shape[3], v.shape[3]
+    assert dims in ((192, 128), (256, 256)) or dims[0] == dims[1] <= 128
+    for tensor in (q, k, v, *others):
+        assert tensor.stride(3) == 1
+        assert tensor.shape[3] % 8 == tensor.data_ptr() % 16 == 0
+        assert all(stride > 0 and stride % 8 == 0 for stride in tensor.stride()[:3])
+
+
+def forward(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, debug=False, *, scale=None):
+    assert_usable(q, k, v)
+    out, lse = oracle(q, k, v, causal=causal, q_offset=0, scale=scale)
+    unused = torch.empty(0)
+    lse = lse.float().unsqueeze(3) if with_lse else unused
+    return out.to(q.dtype), lse, unused, unused, 0, 0, unused, unused, unused
+
+
+def backward(d_out, q, k, v, out, lse, *rest, scale=None):
+    assert_usable(q, k, v, out, d_out)
+    assert out.stride() == d_out.stride()
+    assert lse.is_contiguous()
+    group, causal = q.shape[1] // k.shape[1], rest[-1]
+    dtype, keys, values = q.dtype, *(x.double().repeat_interleave(group, 1) for x in (k, v))
+    q, out, d_out = q.double(), out.double(), d_out.double()
+    weights = (q @ keys.mT * scale - lse).exp()
+    weights = weights.tril() if causal else weights
+    d_scores = weights * (d_out @ values.mT - (d_out * out).sum(3, keepdim=True)) * scale
+    d_k, d_v = (x.unflatten(1, (-1, group)).sum(2) for x in (d_scores.mT @ q, weights.mT @ d_out))
+    return (d_scores @ keys).to(dtype), d_k.to(dtype), d_v.to(dtype)
+
+
+class OnTheCpu(SdpaBackend):
+    name = "stand-in"
+
+    def kernel(self, problem, knobs):
+        return getattr(cudnn, problem.op)
+
+
+@pytest.mark.parametrize("op", ["forward", "backward"])
+def test_padding_copies_and_strides(op):
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_scaled_dot_product_cudnn_attention", forward, "CPU")
+    library.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CPU")
+    attnkit.register_backend(OnTheCpu())
+    try:
+        found = cases(OnTheCpu(), describe_device("sm90"), op, shapes=ragged_shapes(20))
+        assert len(found) >= 8
+        for case in found:
+            check_case(case)
+    finally:
+        attnkit.unregister_backend("stand-in")
+        library._destroy()
