@@ -1,14 +1,21 @@
 version: 1
-description: Tiles for the native serving kernels on NVIDIA Hopper. Reasoned, not measured.
+description: Tiles for the native serving kernels on NVIDIA Hopper. Measured on an H100 for decoding; reasoned for the rest.
 rules:
   - name: few FP8 queries do not pay for a float16 copy of the values
     when: {arch: sm90, op: forward, dtype: float8_*, q_len: {max: 128}}
     avoid: [cuda]
 
-  - name: these kernels have not yet run on a card
+  - name: these variants have not yet run on a card
     when:
       arch: sm90
-      any: [{op: [paged, mla_decode]}, {op: forward, dtype: float8_*}]
+      any:
+        - {op: [paged, mla_decode], has: batch_invariant}
+        - {op: [forward, paged], kv_dtype: float8_e5m2}
+        - {op: paged, dtype: float8_*}
+        - {op: paged, head_dim: {above: 128}}
+        - {op: paged, value_dim: {above: 128}}
+        - {op: forward, dtype: float8_*, head_dim: {below: 128}}
+        - {op: forward, dtype: float8_*, head_dim: {above: 128}}
     avoid: [cuda]
 
   - name: one tile serves both decode and prefill where the batch must not matter
@@ -63,4 +70,4 @@ rules:
 
   - name: few heads wait for the latent cache
     when: {backend: cuda, op: mla_decode}
-    set: {block_m: 16, block_n: 16, schedule: stream_k}
+    set: {block_m: 16, block_n: 32, schedule: stream_k}

@@ -18,8 +18,6 @@ from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import MlaDecodeCall, PagedCall
 from attnkit.errors import KernelError
 
-OVERRIDES: dict[str, int | bool] = {}
-
 _COUNT = struct.Struct("I").pack
 _MERGE_THREADS = 256
 _PIECES_PER_LANE, _MOST_SHARERS = 4, 16
@@ -49,11 +47,6 @@ def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program,
             "latent": problem.op == "mla_decode",
             "stream_k": streams,
             "base2": not features.isdisjoint(_BASE2_FEATURES),
-            "loader_registers": 72,
-            "wide_prefetch": False,
-            "fence": True,
-            "may_overlap": True,
-            **OVERRIDES,
         },
         matmul_widths=() if narrow else (layout.keys, layout.value_width // layout.slices),
         structs=STRUCTS,

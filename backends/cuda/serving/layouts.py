@@ -13,6 +13,8 @@ _BOOKKEEPING_BYTES = 512
 _RESERVED_BYTES = 1024
 """What the hardware takes for each further block on a compute unit."""
 _MOST_STAGES = 8
+_NARROW_RING_BYTES = 64 * 1024
+"""Enough to keep the memory busy. A larger ring is slower."""
 _TILE_REGISTERS = 160
 
 
@@ -70,9 +72,8 @@ def layout_of(problem: Problem, rows: int, keys: int, prefetch: bool) -> Layout 
     # Two blocks cover each other's pauses between jobs.
     half = (room - _RESERVED_BYTES) // 2
     blocks = 2 if groups == 1 and fixed + 2 * stage <= half else 1
-    stages = min(
-        ((half if blocks == 2 else room) - fixed) // stage, _MOST_STAGES if prefetch else 1
-    )
+    most = max(_NARROW_RING_BYTES // stage, 2) if rows == NARROW_ROWS else _MOST_STAGES
+    stages = min(((half if blocks == 2 else room) - fixed) // stage, most if prefetch else 1)
     if stages < 1 + prefetch:
         return None
     return Layout(

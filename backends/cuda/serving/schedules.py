@@ -14,7 +14,7 @@ _MOST_PIECES = 32
 _LONGEST_CUT = 4
 
 _IDLE_SHARE = 1 / 16
-"""Of the blocks that could run: what lanes may leave unused."""
+"""Of the blocks that could run: what may stay unused for the sake of even cuts."""
 
 
 class Deal(NamedTuple):
@@ -47,6 +47,12 @@ def _lanes(jobs: int, resident: int) -> int:
     )
 
 
+def _streams(jobs: int, most: int) -> int:
+    """Up to `most`. A multiple or a divisor of `jobs` cuts an even batch in the fewest places."""
+    even = most // jobs * jobs or _ceil(jobs, _ceil(jobs, most))
+    return even if most - even <= most * _IDLE_SHARE else most
+
+
 class Dealer:
     """The deals for one call on a GPU that runs `resident` blocks at once."""
 
@@ -70,7 +76,9 @@ class Dealer:
         """Stream-K, with `splits` shares for each job on average, or one for each block."""
         lanes = _lanes(self._kv_heads * (1 if self._packed else self._each), self._resident)
         jobs = self._likely_tiles * self._kv_heads // lanes
-        streams = min(splits * jobs or self._resident // lanes, jobs * self._most_steps)
+        streams = min(
+            splits * jobs or _streams(jobs, self._resident // lanes), jobs * self._most_steps
+        )
         blocks, fields = streams * lanes, (self._tiles, lanes, 0, 0, 0, 0, 0)
         return Deal(blocks, blocks, fields, blocks, 2 * blocks, self._queries, streams // jobs + 1)
 

@@ -82,7 +82,7 @@ DEVICE void produce(const Arguments &in, Shared<Form> &shared, bool schedules) {
 
 template <class Form> DEVICE void run_block(const Arguments &in) {
   static_assert(sizeof(Shared<Form>) <= Config::kSharedBytes);
-  constexpr int kGroups = kConsumerWarps / 4, kLoaderRegisters = Config::kLoaderRegisters;
+  constexpr int kGroups = kConsumerWarps / 4, kLoaderRegisters = kGroups == 1 ? 72 : 56;
   constexpr int kAtLaunch = 512 / (kGroups + 1) / Config::kBlocksPerUnit / 8 * 8;
   Shared<Form> &shared = dynamic_shared<Shared<Form>>();
   if (threadIdx.x == Config::kThreads - 1) {

@@ -6,14 +6,9 @@ namespace attnkit {
 
 // Starts copying 16 bytes, or writing zeros without touching `source`.
 DEVICE void start_copy(u32 destination, const void *source, bool present) {
-  if constexpr (Config::kWidePrefetch)
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination),
-                 "l"(source), "r"(present ? 16 : 0)
-                 : "memory");
-  else
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
-                 "l"(source), "r"(present ? 16 : 0)
-                 : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(present ? 16 : 0)
+               : "memory");
 }
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void arrive_after_copies(Barrier &barrier) {

@@ -18,8 +18,8 @@ struct Narrow {
   using Tiles = Ring<Config::Page>;
   // Each lane has its own word of every row here.
   struct Exchange {
-    Buffers<float[4][2 * Scores::kSlots][32], (kSlices > 1 ? 2 : 0)> dots;
-    Buffers<float[Output::kSlots + 1][32], 4 - kSlices> results;
+    Spares<float[4][2 * Scores::kSlots][32], (kSlices > 1 ? 2 : 0)> dots;
+    Spares<float[Output::kSlots + 1][32], 4 - kSlices> results;
 
     DEVICE void init() {}
   };

@@ -19,6 +19,15 @@ struct Arguments {
   const Results &results;
 };
 
+// An array in shared memory that some variants do without.
+template <class T, int kCount> struct Spares {
+  T items[kCount];
+  DEVICE T &operator[](int index) { return items[index]; }
+};
+template <class T> struct Spares<T, 0> {
+  DEVICE T &operator[](int) { return *reinterpret_cast<T *>(this); }
+};
+
 // Keys and values, held as `Held`: two 8-bit elements make one of a tile's columns.
 template <class Held> struct Ring {
   using KeyTile = SharedTile<kKeys, Config::kHeadWidth * kBytesOf<Held> / 2>;

@@ -9,7 +9,8 @@ namespace attnkit {
 constexpr int kRows = Config::kRows, kChannels = Config::kValueWidth / Config::kSlices;
 constexpr bool kFollowed = Config::kSlices > 1;
 // Overlapping a softmax with the P V before it holds two stages, so it needs a third to load.
-constexpr bool kOverlaps = kRows > kGroupRows &&kStages > 2 && Config::kMayOverlap;
+// It also takes the registers that the loads of a bias would need.
+constexpr bool kOverlaps = kRows > kGroupRows &&kStages > 2 && !Config::kQqBias;
 static_assert(!kFollowed || (Config::kSlices == 2 && kRows == kGroupRows));
 
 using Scores = Accumulator<kKeys>;
@@ -20,11 +21,13 @@ using LatentTile = SharedTile<kRows, Config::kValueWidth>;
 
 struct Wide {
   struct Tiles : Ring<Element> {
-    [[no_unique_address]] Buffers<LatentTile, Config::kLatent> q_latent;
-    QueryTile q;
+    QueryTile queries[1 + Config::kLatent * sizeof(LatentTile) / sizeof(QueryTile)];
+
+    DEVICE QueryTile &q() { return queries[0]; }
+    DEVICE LatentTile &q_latent() { return *reinterpret_cast<LatentTile *>(queries + 1); }
   };
   struct Exchange {
-    Buffers<Handover<Weights>, kFollowed> handover;
+    Spares<Handover<Weights>, kFollowed> handover;
     Pipeline<1> queries;
 
     DEVICE void init() {
@@ -46,11 +49,11 @@ public:
     const Line own(work.lines, Main::own_row());
     const bool present = Main::own_row() < work.lines.count;
     Barrier &full = shared.exchange.queries.acquire(at_);
-    Main::start(shared.tiles.q, in.sources.q.at(own.token, 0, own.head), present);
+    Main::start(shared.tiles.q(), in.sources.q.at(own.token, 0, own.head), present);
     if constexpr (Config::kLatent)
-      Latent::start(shared.tiles.q_latent[0], in.sources.q_latent.at(own.token, 0, own.head),
+      Latent::start(shared.tiles.q_latent(), in.sources.q_latent.at(own.token, 0, own.head),
                     present);
-    publish<Main::kWidens>(full, [&] { Main::widen(shared.tiles.q); });
+    publish<Main::kWidens>(full, [&] { Main::widen(shared.tiles.q()); });
     at_.advance();
   }
 
@@ -107,7 +110,6 @@ private:
       start_values(out, weights);
       turns_.pass();
       weigh<1>(progress, scores);
-      shared_.pipeline.hold_order(v_at_);
       finish_values(out);
       weights.round_from(scores);
       progress.softmax.rescale(out);
@@ -159,18 +161,17 @@ private:
   DEVICE void wait_for_stage(Cursor<kStages> at) const {
     shared_.pipeline.wait(at);
     // The copies are ordinary writes, which their own threads do not wait for, and so cannot fence.
-    if constexpr (Config::kFence)
-      fence_async_proxy();
+    fence_async_proxy();
   }
 
   DEVICE void start_scores(Scores &scores) {
     Tiles &tiles = shared_.tiles;
     wait_for_stage(k_at_);
     turns_.take();
-    start_matmul<Element, false>(scores, sum_columns(tiles.q, first_row()),
+    start_matmul<Element, false>(scores, sum_columns(tiles.q(), first_row()),
                                  sum_columns(tiles.k[k_at_.stage()]));
     if constexpr (Config::kLatent)
-      start_matmul<Element, true>(scores, sum_columns(tiles.q_latent[0]),
+      start_matmul<Element, true>(scores, sum_columns(tiles.q_latent()),
                                   sum_columns(tiles.v[k_at_.stage()]));
     k_at_.advance();
   }
