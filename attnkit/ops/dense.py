@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.layers import PolicyLike
-from attnkit.ops import passes
+from attnkit.ops import passes, shortcut
 from attnkit.ops.autograd import Attention
 from attnkit.ops.checks import Scale, Window
 from attnkit.ops.library import operator_arguments
@@ -77,6 +77,19 @@ def attention(
         policy: a policy's name or path, or what `load_policy` returned.
         knobs: settings for the kernel, such as `{"block_m": 64}`.
     """
+    key = None
+    if (
+        not torch.compiler.is_compiling()
+        and mask is alibi_slopes is mask_scale is sinks is dropout_seed is None
+        and q_scale is k_scale is v_scale is skip_threshold is None
+        and knobs is None
+        and type(dropout_p) is float
+        and dropout_p == 0
+    ):
+        options = (causal, q_offset, scale, window, softcap, layout, deterministic, return_lse)
+        key, checked = shortcut.look_up(q, k, v, options)
+        if checked is not None:
+            return shortcut.run(checked, q, k, v, layout, backend, policy)
     request = make_request(
         dense_call(q, k, v, mask, mask_scale, layout),
         causal=causal,
@@ -98,6 +111,8 @@ def attention(
         policy=policy,
         knobs=knobs,
     )
+    if key is not None and (checked := shortcut.remember(key, request)) is not None:
+        return shortcut.run(checked, q, k, v, layout, backend, policy)
     out, lse = _run(request)
     if layout == "blhd":
         out = out.transpose(1, 2)

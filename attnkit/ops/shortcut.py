@@ -1,0 +1,116 @@
+"""A short way through `attention` for a call like one that was checked before.
+
+It serves calls with no gradient and no tensor but q, k and v, where the host's time shows most. It
+remembers what the checks made of the arguments. It remembers no plan, so it cannot go stale.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.device import Device
+from attnkit.dispatch.layers import PolicyLike
+from attnkit.dispatch.planner import device_of, plan_for
+from attnkit.dispatch.problem import Problem
+from attnkit.ops.passes import launch
+from attnkit.ops.problems import describe
+from attnkit.ops.request import Request, waived
+from attnkit.ops.tracing import is_traced
+
+MOST_REMEMBERED = 512
+
+
+class Checked(NamedTuple):
+    device: Device
+    problem: Problem
+    waived: tuple[str, ...]
+    scale: float
+    causal: bool
+    q_offset: int | None
+    left: int | None
+    right: int | None
+    softcap: float | None
+    needs_lse: bool
+    token_major: bool
+
+
+_known: dict[Hashable, Checked] = {}
+
+
+def look_up(q: Tensor, k: Tensor, v: Tensor, options: Hashable) -> tuple[Hashable, Checked | None]:
+    """A key of all that the checks and the problem depend on, and what is known under it.
+
+    The key is None for a call that must take the long way.
+    """
+    if is_traced(q, k, v) or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+        return None, None
+    try:
+        if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+            return None, None
+        device = q.device
+        key = (
+            q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
+            q.dtype, k.dtype, v.dtype, device, k.device, v.device,
+            (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16,
+            torch.are_deterministic_algorithms_enabled(), options,
+        )  # fmt: skip
+        checked = _known.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        # Not a dense tensor, or an option that is no key: the checks will have their say.
+        return None, None
+    if checked is not None and checked.device is not device_of(device):
+        return key, None  # `reload_policy` may have changed what is emulated.
+    return key, checked
+
+
+def remember(key: Hashable, request: Request) -> Checked | None:
+    """Notes a checked call, unless it has a size of zero and so no problem."""
+    call = request.call
+    if not call.q.numel() or not call.k.numel():
+        return None
+    if len(_known) >= MOST_REMEMBERED:
+        _known.clear()
+    checked = _known[key] = Checked(
+        device_of(call.q.device),
+        describe(request, "forward"),
+        waived(request.deterministic),
+        *(call.scale, call.causal, call.q_offset, call.left, call.right, call.softcap),
+        *(call.needs_lse, call.token_major),
+    )
+    return checked
+
+
+def run(
+    checked: Checked,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: str,
+    backend: str | None,
+    policy: PolicyLike | None,
+) -> Any:
+    """What `attention` returns."""
+    _, problem, waives, scale, causal, offset, left, right, softcap, with_lse, token_major = checked
+    if layout == "blhd":
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    call = ForwardCall(
+        q=q,
+        k=k,
+        v=v,
+        scale=scale,
+        causal=causal,
+        q_offset=offset,
+        left=left,
+        right=right,
+        softcap=softcap,
+        needs_lse=with_lse,
+        token_major=token_major,
+    )
+    out, lse = launch(plan_for(problem, backend, policy, None, waives).kernel, call, q)
+    if layout == "blhd":
+        out = out.transpose(1, 2)
+    return (out, lse) if with_lse else out

@@ -1,0 +1,94 @@
+"""A call that is remembered reaches the kernel exactly as a checked one does."""
+
+import random
+from dataclasses import fields
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.reference import ReferenceBackend
+from attnkit.ops import dense, shortcut
+
+
+class Recorder(ReferenceBackend):
+    name = "recorder"
+
+    def kernel(self, problem, knobs):
+        def record(call):
+            values = [getattr(call, field.name) for field in fields(call)]
+            self.seen = [
+                (x.data_ptr(), x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x
+                for x in (*values, problem.features, problem.alignment, problem.device)
+            ]
+            return call.new_output(), call.new_lse()
+
+        return record
+
+
+@pytest.fixture
+def recorder():
+    backend = Recorder()
+    attnkit.register_backend(backend)
+    yield backend
+    attnkit.unregister_backend("recorder")
+    torch.use_deterministic_algorithms(False)
+
+
+def test_a_walk_that_changes_one_thing_at_a_time(recorder):
+    storage = torch.zeros(600)
+    plain = storage[:256].view(2, 4, 4, 8)
+    tensors = [plain, plain.transpose(1, 2), storage[1:257].view_as(plain), plain[:, :2]]
+    tensors += [storage[:512:2].view_as(plain), plain.half(), plain.to("meta"), None]
+    choices = {name: [plain] * 8 + tensors for name in "qkv"} | {
+        "causal": [False, True],
+        "q_offset": [None, 0, 2],
+        "scale": [None, 0.5, -1.0],
+        "window": [None, (1, 2), [2, 1]],
+        "softcap": [None, None, 3.0, -3.0],
+        "layout": ["bhld", "blhd"],
+        "deterministic": [None, False, True],
+        "return_lse": [False, True],
+        "policy": [None, "deterministic"],
+    }
+
+    def outcome(**arguments):
+        recorder.seen = None
+        try:
+            result = attnkit.attention(**arguments, backend="recorder")
+        except attnkit.InputError as error:
+            return str(error)
+        out = result[0] if arguments["return_lse"] else result
+        return recorder.seen, out.shape, out.stride()
+
+    rng, ran = random.Random(0), 0
+    arguments = {name: values[0] for name, values in choices.items()}
+    for _ in range(1500):
+        name = rng.choice(list(choices))
+        arguments[name] = rng.choice(choices[name])
+        torch.use_deterministic_algorithms(rng.random() < 0.1)
+        # Any `knobs` sends a call the long way.
+        expected = outcome(**arguments, knobs={})
+        assert outcome(**arguments) == outcome(**arguments) == expected
+        ran += not isinstance(expected, str)
+    assert ran > 300
+    assert len(shortcut._known) <= shortcut.MOST_REMEMBERED
+
+
+def test_a_known_call_skips_the_checks_unless_its_setting_changed(recorder, monkeypatch):
+    q = torch.zeros(1, 2, 3, 8)
+    attnkit.attention(q, q, q, backend="recorder")
+    with monkeypatch.context() as patch:
+        patch.setattr(dense, "make_request", None)
+        attnkit.attention(q, q, q, backend="recorder")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert attnkit.attention(q, q, q, backend="recorder").dtype == torch.bfloat16
+    assert attnkit.attention(q, q, q.clone().requires_grad_(), backend="recorder").requires_grad
+    try:
+        monkeypatch.setenv("ATTNKIT_EMULATE", "gfx942")
+        attnkit.reload_policy()
+        attnkit.attention(q, q, q, backend="recorder")
+        assert recorder.seen[-1].arch == "gfx942"
+    finally:
+        monkeypatch.undo()
+        attnkit.reload_policy()
