@@ -1,6 +1,6 @@
 """Compiles the Triton serving kernels for chips that are not there, and prints what is wrong.
 
-Run it without TRITON_INTERPRET: `python -m tests.serving.survey [--exhaustive]`.
+Run it without TRITON_INTERPRET: `python -m tests.serving.survey CHECK|all [--exhaustive]`.
 """
 
 import sys
@@ -134,5 +134,6 @@ def int32_indices(_, values):
 
 if __name__ == "__main__":
     for check in (default_tiles, listed_variants, machine_code, lengths):
-        for fault in check("--exhaustive" in sys.argv):
-            print(fault, flush=True)
+        if sys.argv[1] in ("all", check.__name__):
+            for fault in check("--exhaustive" in sys.argv):
+                print(fault, flush=True)

@@ -131,6 +131,11 @@ def test_softcap_stays_finite_and_float16_does_not_overflow(backend):
 
 
 @each_backend
+def test_a_softcap_far_above_the_scores_changes_nothing(backend):
+    check_paged(**on(backend, "paged", paged([40]), softcap=1e6))
+
+
+@each_backend
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
 def test_bfloat16_queries_keep_their_range_over_fp8_pages(backend, size):
     arguments = paged([40], dtype=torch.bfloat16, kv_dtype=torch.float8_e4m3fn)

@@ -1,26 +1,16 @@
 """The Triton serving kernels compile for AMD and NVIDIA chips, and fit them."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from attnkit.backends.triton import backend
 from attnkit.dispatch.device import describe_device
 from attnkit.testing.serving import ServingCase
+from tests.triton_backend.support import assert_survey_finds_nothing
 
 
 @pytest.mark.timeout(3600)
 def test_compiled_for_absent_chips(request):
-    command = [sys.executable, "-m", "tests.serving.survey"]
-    command += ["--exhaustive"] * request.config.getoption("--exhaustive")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert not done.stdout
+    assert_survey_finds_nothing("tests.serving.survey", "all", request)
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm86", "sm90", "sm120", "gfx928", "gfx942", "gfx1100"])

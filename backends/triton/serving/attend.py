@@ -7,7 +7,7 @@ import triton.language as tl
 from attnkit.backends.triton.language import INFINITY, clamp, dot, jit, narrow, widen
 from attnkit.backends.triton.launch import Strided
 from attnkit.backends.triton.serving.memory import load_rows, rows_at, slots_at
-from attnkit.backends.triton.serving.scores import Options, look_up, scores_of, terms_of
+from attnkit.backends.triton.serving.scores import Options, bias_of, look_up, scores_of, terms_of
 from attnkit.backends.triton.serving.work import Batch, Tile, pages_of, tokens_and_heads
 from attnkit.backends.triton.softmax import absorb, begin_softmax, finish_softmax
 
@@ -106,6 +106,7 @@ def attend(
         start = tile.begin + step * config.keys
         valid = tl.arange(0, config.keys) < tile.end - start
         page, offset = pages_of(batch, tile, start, config)
+        bias = bias_of(options, tile, start, config)
 
         k = _load_main(operands.k, slots_at(operands.k, kv_head, page, offset), valid, config)
         k = widen(k, dtype, kv_format)
@@ -115,7 +116,7 @@ def attend(
             tail = _load_tail(operands.k_tail, starts, valid, config)
             dots = dot(q[1], tl.trans(widen(tail, dtype, kv_format)), dots, precision)
 
-        scores, unit = scores_of(dots, options, terms, tile, start, config)
+        scores, unit = scores_of(dots, bias, options, terms, tile, start, config)
         state, weights, factor = absorb(state, scores, unit)
 
         if config.latent:

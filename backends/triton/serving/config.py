@@ -9,6 +9,8 @@ from attnkit.dispatch.backend import Knobs, KnobValue
 from attnkit.dispatch.problem import Problem
 
 _MOST_TILE_PAGES = 8
+_MOST_LOADS = 72
+"""Of one thread for a tile of keys. More spill their addresses, and take long to compile."""
 _SCRATCH_BYTES = 2048
 """For page numbers and for sums across warps."""
 _REGISTER_BYTES = 128 * 1024
@@ -67,7 +69,9 @@ def config_of(problem: Problem, knobs: Knobs) -> Config:
     rows, value_width = int(knobs["block_m"]), min(padded(problem.value_dim), widest)
     # A contiguous cache is one page a sequence, and its length must not cause a compile.
     page = page if page == padded(page, 1) and page <= 256 else 0
-    keys, whole_pages = int(knobs["block_n"]), page and "kv_starts" not in problem.features
+    # Triton 3.6 fails to pipeline the scalar loads of page numbers for gfx950.
+    whole_pages = page and "kv_starts" not in problem.features and problem.device.arch != "gfx950"
+    keys = int(knobs["block_n"])
     roomy = dim <= 256 or problem.device.shared_memory > 144 * 1024
     two_ahead = problem.device.vendor == "nvidia" and (roomy or problem.dtype != "float32")
     return Config(
@@ -117,6 +121,11 @@ def shared_memory(problem: Problem, config: Config) -> int:
 
 def _fits(problem: Problem, config: Config) -> bool:
     if config.rows * config.value_width * 4 > _REGISTER_BYTES:
+        return False
+    size = chips.itemsize(problem.kv_dtype)
+    width = max(config.main_width + config.tail_width, config.value_width)
+    loads = config.keys * width * size // max(problem.alignment, size) // (32 * config.warps)
+    if loads > _MOST_LOADS and config.keys > 16:
         return False
     return problem.device.vendor == "cpu" or (
         shared_memory(problem, config) <= problem.device.shared_memory

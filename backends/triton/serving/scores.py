@@ -68,8 +68,23 @@ def terms_of(options: Options, tile: Tile, heads: tl.tensor, q_factor: tl.tensor
 
 
 @jit
+def bias_of(options: Options, tile: Tile, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """`qq_bias` for the keys from `start` on. Loaded after the dots, it doubles the softmax."""
+    bias = tl.full([config.rows, config.keys], 0, tl.float32)
+    if options.qq_bias is not None:
+        old, size = tile.sequence.kv_len - tile.sequence.q_len, options.qq_size
+        if start + config.keys > old:
+            row = tile.positions[:, None] - old
+            column = start - old + tl.arange(0, config.keys)[None, :]
+            inside = (row < size) & (column >= 0) & (column < size)
+            bias = tl.load(options.qq_bias + row.to(tl.int64) * size + column, inside, 0.0)
+    return bias
+
+
+@jit
 def scores_of(
     dots: tl.tensor,
+    bias: tl.tensor,
     options: Options,
     terms: Terms,
     tile: Tile,
@@ -91,10 +106,6 @@ def scores_of(
     if (start < terms.plain_begin) | (start + config.keys > terms.plain_end):
         seen = (keys >= tile.begins[:, None]) & (keys < tile.ends[:, None])
         if options.qq_bias is not None:
-            old = tile.sequence.kv_len - tile.sequence.q_len
-            row, column = tile.positions[:, None] - old, keys - old
-            inside = (row < options.qq_size) & (column >= 0) & (column < options.qq_size)
-            bias = tl.load(options.qq_bias + row.to(tl.int64) * options.qq_size + column, inside, 0)
             scores, seen = scores + bias, seen & (bias != -INFINITY)
         scores = tl.where(seen, scores, -INFINITY)
     return scores, scale * LOG2E
