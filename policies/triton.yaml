@@ -1,5 +1,5 @@
 version: 1
-description: Tiles for the dense Triton kernels. Reasoned from registers and shared memory, not measured.
+description: Tiles for the dense Triton kernels. Forward on sm90 is measured on an H100, the rest reasoned.
 # The backend takes the nearest tile that fits the chip.
 rules:
   - name: a few queries fill a small tile, with the heads of a group packed into it
@@ -14,20 +14,18 @@ rules:
       op: forward
       any: [{q_len: {max: 64}}, {tiles_per_unit: {below: 4}}]
     set: {block_m: 64, block_n: 64}
-  - name: on short walks, two programs to a multiprocessor hide each other's start
-    when: {backend: triton, op: forward, arch: [sm90, "sm10?"], kv_len: {max: 1024}, head_dim: {max: 128}}
-    set: {block_m: 64, block_n: 64}
   - name: a float mask's tile needs registers of its own
     when: {backend: triton, op: forward, has: float_mask}
     set: {block_n: 64}
-  - name: Hopper has the room for square tiles
-    when:
-      backend: triton
-      op: forward
-      arch: [sm90, "sm10?"]
-      head_dim: {above: 64, max: 192}
-      value_dim: {max: 128}
-    set: {block_m: 128, block_n: 128}
+  - name: on Hopper small heads leave room for long tiles
+    when: {backend: triton, op: forward, arch: sm90, head_dim: {max: 64}, value_dim: {max: 64}}
+    set: {block_n: 128}
+  - name: on Hopper two programs to a multiprocessor overlap one's softmax with the other's products
+    when: {backend: triton, op: forward, arch: sm90, head_dim: {max: 128}, value_dim: {max: 128}}
+    set: {block_m: 64}
+  - name: wide heads are read anew for each tile, which square tiles do least
+    when: {backend: triton, op: forward, arch: sm90, head_dim: {above: 256}}
+    set: {block_n: 128}
   - name: forward tiles
     when: {backend: triton, op: forward}
     set: {block_m: 128, block_n: 64}
@@ -38,6 +36,9 @@ rules:
       op: backward
       any: [{head_dim: {above: 128, max: 256}}, {has: float_mask}]
     set: {block_m: 32}
+  - name: on Hopper small heads leave room for two programs to a multiprocessor
+    when: {backend: triton, op: backward, arch: sm90, dtype: [float16, bfloat16], head_dim: {max: 64}}
+    set: {block_n: 64}
   - name: Hopper holds 128 keys in two warpgroups
     when: {backend: triton, op: backward, arch: [sm90, "sm10?"], dtype: [float16, bfloat16]}
     set: {block_m: 64, block_n: 128}

@@ -13,6 +13,7 @@ from attnkit.backends.triton.launch import Strided, launch, offset_of, strided
 from attnkit.dispatch.calls import ForwardCall
 
 _EMPTY, _FULL, _MIXED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+_ENTRIES_PER_PROGRAM = 8192
 
 
 class Mask(NamedTuple):
@@ -82,6 +83,11 @@ class _Extent(NamedTuple):
     tiles: int
 
 
+@jit
+def _any_by_tile(flags: tl.tensor, count: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    return tl.max(tl.max(flags.to(tl.int32).reshape(config.held, count, config.step), 2), 0)
+
+
 @kernel
 def _classify_tiles(
     mask: Strided,
@@ -89,34 +95,37 @@ def _classify_tiles(
     states: tl.tensor,
     extent: _Extent,
     reach: Reach,
+    count: tl.constexpr,
     config: tl.constexpr,
 ) -> None:
-    lines: tl.constexpr = config.held // config.pack
-    tile, line = tl.program_id(0) % extent.tiles, tl.program_id(0) // extent.tiles
+    """Each program takes `count` walked tiles of one held tile."""
+    runs = (extent.tiles + count - 1) // count
+    first, line = tl.program_id(0) % runs * count, tl.program_id(0) // runs
     held_tile, part = line % extent.held_tiles, line // extent.held_tiles
     batch, head = part // extent.heads, part % extent.heads
     band = band_of(reach, extent.q_len, extent.kv_len, config.holds_keys)
     tiles = tile_range(band, held_tile, config)
-    state = _EMPTY
-    if (tile >= tiles.begin) & (tile < tiles.end):
-        held = (held_tile * lines + tl.arange(0, lines))[:, None]
-        walked = (tile * config.step + tl.arange(0, config.step))[None, :]
+    state = tl.full([count], _EMPTY, tl.int32)
+    if (first + count > tiles.begin) & (first < tiles.end):
+        held = (held_tile * config.held + tl.arange(0, config.held))[:, None]
+        walked = (first * config.step + tl.arange(0, count * config.step))[None, :]
         row, key = (walked, held) if config.holds_keys else (held, walked)
         entries = read_mask(mask, batch, head, row, key, extent.q_len, extent.kv_len)
         hides = hiding(entries)
-        inside = (held < band.held_len) & (walked < band.walked_len)
         changes = hides if bits is not None else entries.to(tl.float32) != 0
-        if tl.max((inside & ~hides).to(tl.int32)) > 0:
-            state = _FULL + tl.max((inside & changes).to(tl.int32))
-        if bits is not None:  # noqa: SIM102 - the outer test is made at compile time
-            if state == _MIXED:
-                shifted = (~hides).to(tl.int32) << walked % 32
-                words = tl.sum(shifted.reshape(lines, config.step // 32, 32), 2)
-                column = tile * (config.step // 32) + tl.arange(0, config.step // 32)
-                starts = bits.base + offset_of(bits, batch, head, held)
-                pointers = starts + column.to(tl.int64)[None, :] * bits.channel
-                tl.store(pointers, words, held < band.held_len)
-    tl.store(states + tl.program_id(0), state)
+        inside = (held < band.held_len) & (walked < band.walked_len)
+        mixed = _any_by_tile(inside & changes, count, config)
+        state = _any_by_tile(inside & ~hides, count, config) * (_FULL + mixed)
+        if bits is not None and tl.max(state, 0) == _MIXED:
+            width: tl.constexpr = count * config.step // 32
+            shifted = (~hides).to(tl.int32) << walked % 32
+            words = tl.sum(shifted.reshape(config.held, width, 32), 2)
+            column = (first * (config.step // 32) + tl.arange(0, width))[None, :]
+            starts = bits.base + offset_of(bits, batch, head, held)
+            stored = (held < band.held_len) & (column < extent.tiles * (config.step // 32))
+            tl.store(starts + column.to(tl.int64) * bits.channel, words, stored)
+    tile = first + tl.arange(0, count)
+    tl.store(states + line.to(tl.int64) * extent.tiles + tile, state, tile < extent.tiles)
 
 
 @kernel
@@ -170,9 +179,9 @@ def scan_mask(call: ForwardCall, config: Config) -> Mask | None:
         head_dim=0,
         value_dim=0,
     )
-    warps = 8 if shape.held * shape.step > 4096 else 4
-    launch(
-        _classify_tiles, (states.numel(),), mask, bits, states, extent, reach, shape, warps=warps
-    )
-    launch(_list_tiles, (batch * heads * held_tiles,), states, lists, tiles, warps=1)
+    count = max(_ENTRIES_PER_PROGRAM // max(shape.held, 8) // shape.step, 1)
+    lines = batch * heads * held_tiles
+    grid = (lines * -(-tiles // count),)
+    launch(_classify_tiles, grid, mask, bits, states, extent, reach, count, shape, warps=8)
+    launch(_list_tiles, (lines,), states, lists, tiles, warps=1)
     return Mask(mask if bits is None else bits, strided(lists), tiles)
