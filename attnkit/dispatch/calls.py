@@ -4,10 +4,18 @@ A `forward` kernel maps a `ForwardCall` to `(out, lse)`, and a `backward` kernel
 `BackwardCall` to `Gradients`. No size is zero, and the tensors' device is the current one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+BoundForward = Callable[[tuple[Tensor, Tensor, Tensor]], tuple[Tensor, Tensor | None]]
+"""What a forward kernel's optional `bind(call)` returns, unless it returns None.
+
+It repeats a call that has no tensors but q, k and v on other tensors, which differ only in their
+addresses and perhaps by a transposition. It must keep no tensor alive.
+"""
 
 OPEN = 2**30
 """The reach of an open side of the window, small enough for 32-bit position arithmetic."""
@@ -75,18 +83,16 @@ class ForwardCall:
         """Causality and window as one `(left, right)` pair. Not for `far_offset` problems."""
         return window_reach(self.causal, self.left, self.right)
 
-    def new_output(self) -> Tensor:
-        """An unwritten `(B, H, Lq, Dv)` tensor with the strides that the caller expects."""
-        q = self.q
-        batch, heads, rows, _ = q.shape
+    def output_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape `(B, H, Lq, Dv)` of the output, and the strides that the caller expects."""
+        batch, heads, rows, _ = self.q.shape
         dim = self.v.shape[3]
         inner = (dim, heads * dim) if self.token_major else (rows * dim, dim)
-        return torch.empty_strided(
-            (batch, heads, rows, dim),
-            (heads * rows * dim, *inner, 1),
-            dtype=output_dtype(q),
-            device=q.device,
-        )
+        return (batch, heads, rows, dim), (heads * rows * dim, *inner, 1)
+
+    def new_output(self) -> Tensor:
+        """An unwritten output."""
+        return self.q.new_empty_strided(*self.output_layout(), dtype=output_dtype(self.q))
 
     def as_output(self, out: Tensor) -> Tensor:
         """`out` if it is stored as `new_output` would store it, else such a copy."""

@@ -1,7 +1,7 @@
 """A short way through `attention` for a call like one that was checked before.
 
 It serves calls with no gradient and no tensor but q, k and v, where the host's time shows most. It
-remembers what the checks made of the arguments. It remembers no plan, so it cannot go stale.
+remembers what the checks made of the arguments. It looks the plan up anew, so it cannot go stale.
 """
 
 from collections.abc import Hashable
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.backend import Kernel
+from attnkit.dispatch.calls import BoundForward, ForwardCall
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.planner import device_of, plan_for
@@ -22,20 +23,16 @@ from attnkit.ops.request import Request, waived
 from attnkit.ops.tracing import is_traced
 
 MOST_REMEMBERED = 512
+_OPTIONS = ("scale", "causal", "q_offset", "left", "right", "softcap", "needs_lse", "token_major")
 
 
 class Checked(NamedTuple):
     device: Device
     problem: Problem
     waived: tuple[str, ...]
-    scale: float
-    causal: bool
-    q_offset: int | None
-    left: int | None
-    right: int | None
-    softcap: float | None
-    needs_lse: bool
-    token_major: bool
+    options: dict[str, Any]
+    bound: dict[Kernel, BoundForward]
+    """The launch that the last kernel to run such a call has prepared."""
 
 
 _known: dict[Hashable, Checked] = {}
@@ -78,8 +75,8 @@ def remember(key: Hashable, request: Request) -> Checked | None:
         device_of(call.q.device),
         describe(request, "forward"),
         waived(request.deterministic),
-        *(call.scale, call.causal, call.q_offset, call.left, call.right, call.softcap),
-        *(call.needs_lse, call.token_major),
+        {name: getattr(call, name) for name in _OPTIONS},
+        {},
     )
     return checked
 
@@ -94,23 +91,17 @@ def run(
     policy: PolicyLike | None,
 ) -> Any:
     """What `attention` returns."""
-    _, problem, waives, scale, causal, offset, left, right, softcap, with_lse, token_major = checked
-    if layout == "blhd":
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    call = ForwardCall(
-        q=q,
-        k=k,
-        v=v,
-        scale=scale,
-        causal=causal,
-        q_offset=offset,
-        left=left,
-        right=right,
-        softcap=softcap,
-        needs_lse=with_lse,
-        token_major=token_major,
-    )
-    out, lse = launch(plan_for(problem, backend, policy, None, waives).kernel, call, q)
+    kernel = plan_for(checked.problem, backend, policy, None, checked.waived).kernel
+    if bound := checked.bound.get(kernel):
+        out, lse = launch(bound, (q, k, v), q)
+    else:
+        if layout == "blhd":
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        call = ForwardCall(q=q, k=k, v=v, **checked.options)
+        if bound := hasattr(kernel, "bind") and kernel.bind(call):
+            checked.bound.clear()
+            checked.bound[kernel] = bound
+        out, lse = launch(bound, (q, k, v), q) if bound else launch(kernel, call, q)
     if layout == "blhd":
         out = out.transpose(1, 2)
-    return (out, lse) if with_lse else out
+    return (out, lse) if checked.options["needs_lse"] else out

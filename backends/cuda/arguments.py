@@ -1,5 +1,6 @@
 """A dense or packed call as the parameters of csrc/cuda/arguments.cuh."""
 
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -114,17 +115,17 @@ def pack_mask(mask: Tensor | None, head_scales: Tensor | None = None) -> bytes:
     return MASK.pack(mask.data_ptr(), address(head_scales), *broadcast_strides(mask), kind)
 
 
+def tensor_mapper(gpu: Gpu, like: Tensor, rows: int, packed: bool) -> Callable[[int], bytes]:
+    """From the address of such a tensor to the descriptor through which `load_tile` reads it."""
+    encode, shape, strides, lead = gpu.launcher.tensor_map, tuple(like.shape), like.stride(), 0
+    if packed:
+        _, heads, tokens, dim = shape
+        stride = strides[2] if tokens > 1 else 0
+        shape, strides = (tokens + 1, heads, rows, dim), (stride, strides[1], stride, 1)
+        # The map starts one tile before the tensor; `load_tile` adds that much to every address.
+        lead = 2 * rows * stride
+    return lambda data: encode(data - lead, 2, shape, strides, rows)
+
+
 def tensor_map(gpu: Gpu, tensor: Tensor, rows: int, packed: bool) -> bytes:
-    """The descriptor through which `load_tile` reads tiles of `rows` rows."""
-    if not packed:
-        return gpu.launcher.tensor_map(tensor.data_ptr(), 2, tensor.shape, tensor.stride(), rows)
-    _, heads, tokens, dim = tensor.shape
-    head_stride, stride = tensor.stride(1), tensor.stride(2) if tokens > 1 else 0
-    # The map starts one tile before the tensor; `load_tile` adds that much to every address.
-    return gpu.launcher.tensor_map(
-        tensor.data_ptr() - 2 * rows * stride,
-        2,
-        (tokens + 1, heads, rows, dim),
-        (stride, head_stride, stride, 1),
-        rows,
-    )
+    return tensor_mapper(gpu, tensor, rows, packed)(tensor.data_ptr())

@@ -113,15 +113,16 @@ class Backward:
             own, streamed = (keys, queries) if run.tiling.owns_keys else (queries, keys)
             d_head = d_k if run.tiling.owns_keys else d_q
             mask_tiles, _scanned = run.scan_mask(gpu, mask)
-            grid, schedule, _counter = run.schedule(gpu, call, d_head.shape[1])
+            schedule = run.schedule(gpu, call, d_head.shape[1])
+            order, _counter = schedule.start(gpu)
             run.function.launch(
                 gpu,
-                grid,
+                schedule.blocks,
                 run.threads,
                 *(tensor_map(gpu, x, run.tiling.own, run.packed) for x in own),
                 *(tensor_map(gpu, x, run.tiling.streamed, run.packed) for x in streamed),
                 shape,
-                schedule,
+                order,
                 scoring,
                 pack_mask(mask, call.mask_scale),
                 pack_mask(d_mask),

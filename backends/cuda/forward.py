@@ -2,24 +2,25 @@
 
 from itertools import product
 
+import torch
 from torch import Tensor
 
 from attnkit.backends.cuda.arguments import (
     HEAD_SCALES,
+    ROWS,
     address,
     pack_head_scales,
     pack_mask,
-    pack_rows,
     pack_scoring,
     pack_shape,
-    tensor_map,
+    tensor_mapper,
 )
 from attnkit.backends.cuda.fp8 import Widen, in_pairs
 from attnkit.backends.cuda.passes import SCHEDULES, Pass, Tiling, is_fp8, padded_dims, tile_bytes
 from attnkit.backends.cuda.runtime import gpu_at
 from attnkit.backends.cuda.structs import POINTER
 from attnkit.dispatch.backend import Knobs
-from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.calls import BoundForward, ForwardCall, output_dtype
 from attnkit.dispatch.problem import Problem
 
 # What a thread has for tiles by `block_m`, once addresses and the softmax have had their share.
@@ -82,28 +83,48 @@ class Forward:
         self._widen = Widen(problem) if is_fp8(problem.dtype) else None
 
     def __call__(self, call: ForwardCall) -> tuple[Tensor, Tensor | None]:
-        run, q, k, v = self._pass, call.q, call.k, call.v
-        gpu = gpu_at(q.get_device())
+        q, k, v = call.q, call.k, call.v
         if self._widen:
-            q, k, v = in_pairs(q), in_pairs(k), self._widen(gpu, v)
-        mask_tiles, _scanned = run.scan_mask(gpu, call.mask)
-        blocks, schedule, _counter = run.schedule(gpu, call, q.shape[1])
-        out = call.new_output()
-        lse = call.new_lse() if call.needs_lse else None
-        run.function.launch(
-            gpu,
-            blocks,
-            run.threads,
-            tensor_map(gpu, q, run.tiling.own, run.packed),
-            tensor_map(gpu, k, run.tiling.streamed, run.packed),
-            tensor_map(gpu, v, run.tiling.streamed, run.packed),
-            pack_shape(call),
-            schedule,
-            pack_scoring(call, run.base2),
-            pack_head_scales(call),
-            pack_mask(call.mask, call.mask_scale),
-            mask_tiles,
-            pack_rows(out),
-            POINTER(address(lse)),
-        )
-        return out, lse
+            q, k, v = in_pairs(q), in_pairs(k), self._widen(gpu_at(q.get_device()), v)
+        return self._bind(call, q, k, v)((q, k, v))
+
+    def bind(self, call: ForwardCall) -> BoundForward | None:
+        return None if self._widen else self._bind(call, call.q, call.k, call.v)
+
+    def _bind(self, call: ForwardCall, q: Tensor, k: Tensor, v: Tensor) -> BoundForward:
+        run, gpu = self._pass, gpu_at(q.get_device())
+        map_q = tensor_mapper(gpu, q, run.tiling.own, run.packed)
+        map_k = tensor_mapper(gpu, k, run.tiling.streamed, run.packed)
+        map_v = tensor_mapper(gpu, v, run.tiling.streamed, run.packed)
+        schedule, shape = run.schedule(gpu, call, q.shape[1]), pack_shape(call)
+        scoring, scales = pack_scoring(call, run.base2), pack_head_scales(call)
+        mask, mask_entries = call.mask, pack_mask(call.mask, call.mask_scale)
+        sizes, strides = call.output_layout()
+        dtype, needs_lse = output_dtype(call.q), call.needs_lse
+        out_rows = *strides[:3], sizes[3]
+
+        def launch(tensors: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor | None]:
+            q, k, v = tensors
+            mask_tiles, _scanned = run.scan_mask(gpu, mask)
+            order, _counter = schedule.start(gpu)
+            out = q.new_empty_strided(sizes, strides, dtype=dtype)
+            lse = q.new_empty(sizes[:3], dtype=torch.float32) if needs_lse else None
+            run.function.launch(
+                gpu,
+                schedule.blocks,
+                run.threads,
+                map_q(q.data_ptr()),
+                map_k(k.data_ptr()),
+                map_v(v.data_ptr()),
+                shape,
+                order,
+                scoring,
+                scales,
+                mask_entries,
+                mask_tiles,
+                ROWS.pack(out.data_ptr(), *out_rows),
+                POINTER(address(lse)),
+            )
+            return out, lse
+
+        return launch

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from attnkit.backends.cuda.arguments import MASK_TILES, SCHEDULE, STRUCTS, address, tile_count
+from attnkit.backends.cuda.arguments import MASK_TILES, SCHEDULE, STRUCTS, tile_count
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.mask_scan import MaskScan
 from attnkit.backends.cuda.runtime import Function, Gpu
@@ -42,6 +43,23 @@ class Tiling:
     stages: int
     shared_bytes: int
     owns_keys: bool = False
+
+
+class Schedule(NamedTuple):
+    """A grid, and the order in which its blocks take tiles."""
+
+    blocks: int
+    counted: bool
+    """Whether blocks draw their next tile from a counter."""
+    fields: tuple[int, ...]
+
+    def start(self, gpu: Gpu) -> tuple[bytes, Tensor | None]:
+        """The parameter for one launch, and memory to hold until then."""
+        if not self.counted:
+            return SCHEDULE.pack(0, *self.fields), None
+        counter = gpu.scratch(4)
+        gpu.launcher.zero(counter.data_ptr(), 1, gpu.stream())
+        return SCHEDULE.pack(counter.data_ptr(), *self.fields), counter
 
 
 class Pass:
@@ -100,25 +118,22 @@ class Pass:
             return MASK_TILES.zeros, None
         return self.scan(gpu, mask)
 
-    def schedule(self, gpu: Gpu, call: ForwardCall, heads: int) -> tuple[int, bytes, Tensor | None]:
-        """The grid, the `Schedule` for `heads` a batch, and memory to hold until the launch."""
+    def schedule(self, gpu: Gpu, call: ForwardCall, heads: int) -> Schedule:
+        """How to share out the tiles of `heads` heads a batch."""
         batch, q_heads, q_len, _ = call.q.shape
         _, kv_heads, kv_len, _ = call.k.shape
         owns_keys = self.tiling.owns_keys
         tiles = tile_count(call, kv_len if owns_keys else q_len, self.tiling.own)
         all_heads = batch * heads
         count = all_heads * (-(-tiles // 2) if self._paired else tiles)
-        if count <= gpu.units:
-            return count, SCHEDULE.pack(0, all_heads, tiles, all_heads, heads, self._paired), None
-        counter, section = None, 1
-        if self._uneven and not self._paired:
-            counter = gpu.scratch(4)
-            gpu.launcher.zero(counter.data_ptr(), 1, gpu.stream())
+        counted = count > gpu.units and self._uneven and not self._paired
+        section = all_heads if count <= gpu.units else 1
+        if counted:
             streamed_rows = q_len * q_heads // heads if owns_keys else kv_len
             sharing = 1 if owns_keys else heads // kv_heads
             section = _section(all_heads, sharing, streamed_rows * self._streamed_row_bytes, gpu)
-        packed = SCHEDULE.pack(address(counter), all_heads, tiles, section, heads, self._paired)
-        return gpu.units, packed, counter
+        fields = all_heads, tiles, section, heads, self._paired
+        return Schedule(min(count, gpu.units), counted, fields)
 
 
 def _section(heads: int, sharing: int, streamed_bytes: int, gpu: Gpu) -> int:

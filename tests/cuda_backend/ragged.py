@@ -1,42 +1,60 @@
-"""Ragged calls on every GPU backend of ours, for compute-sanitizer to watch."""
+"""Ragged calls on one backend, for compute-sanitizer to watch."""
 
 import sys
 
 import torch
 
-from attnkit.testing import Case, Shape, make_arguments, run_call
+from attnkit.testing import Case, Shape, make_arguments, run_call, serving
+from tests.serving.support import BACKENDS, CALLS
 
-SHAPES = (Shape(2, 77, 333), Shape(1, 261, 130))
-KINDS = (
+DENSE_SHAPES = (Shape(2, 77, 333), Shape(1, 261, 130))
+DENSE = (
     (64, 64, "causal gqa lse"),
     (96, 96, "mask"),
     (128, 128, "varlen causal q_offset dropout"),
     (192, 128, "mask float_mask mask_grad alibi"),
     (256, 256, "window sinks deterministic"),
 )
+SERVING = (
+    ("paged", 128, 128, "causal gqa varlen", ""),
+    ("paged", 64, 64, "causal gqa window scales", "float8_e4m3fn"),
+    ("mla_decode", 576, 512, "causal lse", ""),
+    ("append", 128, 128, "rotary", "float8_e4m3fn"),
+    ("mla_preprocess", 576, 512, "int8_weights", ""),
+)
+PARTS = 3
 
 
-def main(backend, kinds):
-    for head_dim, value_dim, features in kinds:
-        case = Case(
-            backend=backend,
-            op="backward",
-            head_dim=head_dim,
-            value_dim=value_dim,
-            features=frozenset(features.split()),
-        )
-        for shape in SHAPES:
-            arguments = make_arguments(case, shape, "cuda")
-            # Exact allocations, so that a step past a tensor is a step past its memory.
-            exact = {
-                name: x.detach().clone().requires_grad_(x.requires_grad)
-                for name, x in arguments.items()
-                if isinstance(x, torch.Tensor)
-            }
-            run_call(arguments | exact)
-        torch.cuda.synchronize()
-        print("ran", case.id)
+def exact(arguments):
+    """In allocations of their own, so that a step past a tensor is a step past its memory."""
+    return {
+        name: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
+        for name, x in arguments.items()
+    }
+
+
+def run_dense(backend, head_dim, value_dim, features):
+    dims = {"head_dim": head_dim, "value_dim": value_dim}
+    case = Case(backend=backend, op="backward", **dims, features=frozenset(features.split()))
+    for shape in DENSE_SHAPES:
+        run_call(exact(make_arguments(case, shape, "cuda")))
+
+
+def run_serving(backend, op, head_dim, value_dim, features, kv_dtype):
+    if backend not in BACKENDS[op]:
+        return
+    sizes = {"head_dim": head_dim, "value_dim": value_dim, "kv_dtype": kv_dtype}
+    case = serving.ServingCase(
+        backend=backend, op=op, **sizes, features=frozenset(features.split())
+    )
+    for shape in serving.serving_shapes(op, 333):
+        CALLS[op](**exact(serving.make_arguments(case, shape, "cuda")))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], [KINDS[int(sys.argv[2])]])
+    backend, part = sys.argv[1], int(sys.argv[2])
+    runs = [(run_dense, kind) for kind in DENSE] + [(run_serving, kind) for kind in SERVING]
+    for run, kind in runs[part::PARTS]:
+        run(backend, *kind)
+        torch.cuda.synchronize()
+        print("ran", kind, flush=True)

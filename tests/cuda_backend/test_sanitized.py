@@ -8,13 +8,13 @@ import sys
 import pytest
 import torch
 
-from tests.cuda_backend.ragged import KINDS
+from tests.cuda_backend.ragged import PARTS
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", range(len(KINDS)))
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
-def test_memcheck_is_clean(backend, kind):
+def test_memcheck_is_clean(backend, part):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     if backend == "cuda" and torch.cuda.get_device_capability() != (9, 0):
@@ -22,7 +22,7 @@ def test_memcheck_is_clean(backend, kind):
     command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--print-limit=3"]
     command += ["--report-api-errors=no", sys.executable, "-m", "tests.cuda_backend.ragged"]
     run = subprocess.run(
-        [*command, backend, str(kind)],
+        [*command, backend, str(part)],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
         text=True,

@@ -7,6 +7,7 @@ from attnkit import KernelError, attention
 from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Case, Shape, cases, check_call, check_case
 from tests.cuda_backend.simulator import DEVICE
+from tests.ops.test_shortcut import check_repeats
 
 SHAPES = (Shape(1, 140, 275), Shape(1, 200, 77))
 MANY_TILES = Case(backend="cuda", shapes=(Shape(1, 100, 900),))
@@ -27,6 +28,11 @@ def test_generated_case(simulator, case):
     check_case(case)
 
 
+@pytest.mark.parametrize("layout", ["bhld", "blhd"])
+def test_a_bound_launch_is_repeated_on_new_tensors(simulator, layout):
+    check_repeats("cuda", layout, dtype=torch.bfloat16)
+
+
 def test_empty_mask_tiles_are_never_loaded(simulator):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, 1, rows, 64).bfloat16() for rows in (100, 400, 400))
@@ -42,7 +48,7 @@ def test_empty_mask_tiles_are_never_loaded(simulator):
     ("line", "replacement", "error"),
     [
         ("shared_.k_pipeline.release(k_at_);", "", "deadlock"),
-        ("full.arrive_expecting(sizeof(shared_.q));", "full.arrive();", None),
+        ("full.arrive_expecting(sizeof(shared_.k[0]));", "full.arrive();", None),
         ("finish_matmuls<0>(out);", "finish_matmuls<1>(out);", None),
     ],
     ids=["no release", "no wait for a copy", "no wait for a matmul"],

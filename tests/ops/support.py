@@ -27,6 +27,12 @@ def normal(*shape, dtype=DTYPE, seed=0, grad=False):
     return torch.randn(shape, generator=generator, device=DEVICE).to(dtype).requires_grad_(grad)
 
 
+def random_length(rng, longest):
+    """Often just beside a tile's edge."""
+    near_edge = 16 * rng.randint(1, longest // 16) + rng.randint(-1, 1)
+    return rng.choice((rng.randint(1, 8), rng.randint(1, longest), near_edge, near_edge))
+
+
 def qkv(q_len, kv_len, *, batch=1, heads=2, kv_heads=None, dim=64, **options):
     q = normal(batch, heads, q_len, dim, seed=1, **options)
     k, v = (normal(batch, kv_heads or heads, kv_len, dim, seed=s, **options) for s in (2, 3))

@@ -20,7 +20,7 @@ from attnkit.testing import (
 from attnkit.testing.check import NO_PART_OF_THE_MATHS
 from attnkit.testing.inputs import guarded
 from tests.ops.poison import Poisoned
-from tests.ops.support import BACKENDS, DEVICE, ON_GPU, TARGET, claims, normal, qkv
+from tests.ops.support import BACKENDS, DEVICE, ON_GPU, TARGET, claims, normal, qkv, random_length
 
 
 def budget(backend, exhaustive):
@@ -47,12 +47,6 @@ def pytest_generate_tests(metafunc):
             for case in islice(stream(backend, op, whole), budget(name, whole)[0])
         ]
         metafunc.parametrize("case", found, ids=lambda case: case.id)
-
-
-def random_length(rng, longest):
-    """Often just beside a tile's edge."""
-    near_edge = 16 * rng.randint(1, longest // 16) + rng.randint(-1, 1)
-    return rng.choice((rng.randint(1, 8), rng.randint(1, longest), near_edge, near_edge))
 
 
 def restrided(tensor, rng, storage):

@@ -1,6 +1,8 @@
 """A call that is remembered reaches the kernel exactly as a checked one does."""
 
+import gc
 import random
+import weakref
 from dataclasses import fields
 
 import pytest
@@ -9,6 +11,8 @@ import torch
 import attnkit
 from attnkit.backends.reference import ReferenceBackend
 from attnkit.ops import dense, shortcut
+from attnkit.testing import check_results
+from tests.ops.support import every_backend, normal
 
 
 class Recorder(ReferenceBackend):
@@ -92,3 +96,21 @@ def test_a_known_call_skips_the_checks_unless_its_setting_changed(recorder, monk
     finally:
         monkeypatch.undo()
         attnkit.reload_policy()
+
+
+def check_repeats(backend, layout, **options):
+    for seed in range(0, 12, 3):
+        q, k, v = (normal(2, 6, 6, 64, seed=seed + n, **options) for n in range(3))
+        arguments = {"q": q, "k": k, "v": v, "causal": True, "layout": layout, "return_lse": True}
+        out, lse = attnkit.attention(**arguments, backend=backend)
+        check_results({"out": out, "lse": lse}, arguments)
+        references = [weakref.ref(x.untyped_storage()) for x in (q, k, v, out, lse)]
+        del q, k, v, out, lse, arguments
+        gc.collect()
+        assert not any(reference() for reference in references)
+
+
+@every_backend
+@pytest.mark.parametrize("layout", ["bhld", "blhd"])
+def test_a_repeated_call_reads_its_own_tensors_and_keeps_none(backend, layout):
+    check_repeats(backend, layout)

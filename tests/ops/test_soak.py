@@ -1,0 +1,46 @@
+"""A long run with changing lengths leaves the host's and the GPU's memory flat."""
+
+import gc
+import os
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import attnkit
+from tests.ops.support import ON_GPU, qkv
+
+CALLS, WARM_UP = 100_000, 20_000
+
+
+def memory():
+    """Live Python blocks, resident bytes, and the bytes of live GPU tensors."""
+    gc.collect()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    return sys.getallocatedblocks(), resident, torch.cuda.memory_allocated() if ON_GPU else 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat():
+    rng = random.Random(0)
+    q, k, v = qkv(*((300, 3000) if ON_GPU else (24, 200)), heads=1, dim=64 if ON_GPU else 8)
+
+    def run(calls):
+        for index in range(calls):
+            rows, keys = rng.randint(1, q.shape[2]), rng.randint(1, k.shape[2])
+            # Some calls are followed by a backward pass, whose graph must go with them.
+            queries = q[:, :, :rows].detach().requires_grad_(index % 50 == 0)
+            out = attnkit.attention(queries, k[:, :, :keys], v[:, :, :keys])
+            if out.requires_grad:
+                out.sum().backward()
+
+    run(WARM_UP)
+    before = memory()
+    run(CALLS - WARM_UP)
+    blocks, resident, on_gpu = (now - then for now, then in zip(memory(), before, strict=True))
+    # The bounded caches may be at any stage of filling. One object a call would be 80,000.
+    assert blocks < 30_000
+    assert resident < 16 * 2**20
+    assert on_gpu == 0
