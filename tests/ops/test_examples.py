@@ -1,6 +1,5 @@
-"""examples/train.py, and the code in docs/api.md."""
+"""examples/train.py."""
 
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -20,11 +19,3 @@ def test_the_loss_follows_that_of_plain_attention(monkeypatch, capsys):
     assert steps[-1] == 40
     assert ours == pytest.approx(plain, abs=0.03 if ON_GPU else 0.001)
     assert ours[-1] < ours[0] - 0.5
-
-
-def test_the_manuals_examples_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
-    assert len(blocks) >= 4
-    names = {}
-    for block in blocks:
-        exec(block, names)

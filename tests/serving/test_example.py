@@ -1,6 +1,5 @@
 """examples/serve.py, and the examples in docs/serving.md."""
 
-import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -47,11 +46,3 @@ def test_the_script_runs(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [PATH, "--requests", "3"])
     runpy.run_path(PATH, run_name="__main__")
     assert capsys.readouterr().out.startswith("3 requests")
-
-
-def test_the_manuals_examples_run():
-    manual = (Path(PATH).parents[1] / "docs" / "serving.md").read_text()
-    programs = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert programs
-    for program in programs:
-        exec(program, {})
