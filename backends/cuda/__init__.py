@@ -3,7 +3,8 @@
 import sys
 from functools import cache
 
-from attnkit.backends.common.op_table import Op, TableBackend
+from attnkit.backends.common.op_table import Op
+from attnkit.backends.common.streams import StreamingBackend
 from attnkit.backends.cuda import backward_passes, forward, serving
 from attnkit.backends.cuda.compiler import nvrtc_version
 from attnkit.backends.cuda.launcher import Launcher, fastest_launcher
@@ -45,7 +46,6 @@ OPS = {
             Exclusion(
                 has=("mask_grad", "deterministic"), reason="sums the mask's gradient with atomics"
             ),
-            Exclusion(has=("mask_grad", "softcap"), reason="has no mask gradient under a softcap"),
         ),
         variants=backward_passes.variants,
         builder=f"{__name__}.backward:Backward",
@@ -63,7 +63,7 @@ def _missing_compiler() -> str | None:
     return None if version >= (12, 4) else "needs NVRTC 12.4 or later: install a newer torch"
 
 
-class CudaBackend(TableBackend):
+class CudaBackend(StreamingBackend):
     name = "cuda"
 
     def unavailable(self, device: Device) -> str | None:

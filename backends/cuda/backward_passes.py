@@ -41,6 +41,8 @@ def _shape(
     registers = sums + (streamed if score else streamed * 3 // 4)
     if not problem.features.isdisjoint(("softcap", "dropout", "float_mask")):
         registers += streamed // 4
+    if score and problem.features.issuperset(("softcap", "mask_grad")):
+        registers += streamed // 2
     if registers > _TILE_REGISTERS:
         return None
 

@@ -7,7 +7,8 @@ from importlib.util import find_spec
 
 from packaging.version import Version
 
-from attnkit.backends.common.op_table import Op, TableBackend
+from attnkit.backends.common.op_table import Op
+from attnkit.backends.common.streams import StreamingBackend
 from attnkit.backends.triton import dense, serving
 from attnkit.dispatch.backend import Kernel, Knobs
 from attnkit.dispatch.device import Device
@@ -21,7 +22,7 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-class TritonBackend(TableBackend):
+class TritonBackend(StreamingBackend):
     name = "triton"
     knobs = serving.KNOBS
 

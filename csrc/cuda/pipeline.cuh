@@ -4,15 +4,6 @@
 
 namespace attnkit {
 
-// An array in shared memory that takes no room in the kernels that do without it.
-template <class T, int kCount> struct Buffers {
-  T items[kCount];
-  DEVICE T &operator[](int index) { return items[index]; }
-};
-template <class T> struct Buffers<T, 0> {
-  DEVICE T &operator[](int) { return *reinterpret_cast<T *>(this); }
-};
-
 // One side's place in a ring of stages.
 template <int kStages> class Cursor {
 public:
@@ -38,9 +29,6 @@ template <int kStages> struct Pipeline {
     return full[at.stage()];
   }
   DEVICE void wait(Cursor<kStages> at) { full[at.stage()].wait(at.parity()); }
-  // Returns at once for a stage that is held. Being a loop, it stops the assembler from moving a
-  // later wait for matmuls ahead of the arithmetic that is meant to overlap them.
-  DEVICE void hold_order(Cursor<kStages> at) { wait(at); }
   DEVICE void release(Cursor<kStages> at) {
     if (elect_one())
       empty[at.stage()].arrive();

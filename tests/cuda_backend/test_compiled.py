@@ -19,6 +19,7 @@ FEATURES = (
     "causal alibi",
     "mask",
     "mask float_mask alibi",
+    "mask float_mask mask_grad softcap",
     "varlen causal",
     "dropout",
     "deterministic",

@@ -8,6 +8,7 @@ from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Case, Shape, cases, check_call, check_case
 from tests.cuda_backend.simulator import DEVICE
 from tests.ops.test_shortcut import check_repeats
+from tests.ops.test_stream_k import check_streamed, each_call
 
 SHAPES = (Shape(1, 140, 275), Shape(1, 200, 77))
 MANY_TILES = Case(backend="cuda", shapes=(Shape(1, 100, 900),))
@@ -31,6 +32,16 @@ def test_generated_case(simulator, case):
 @pytest.mark.parametrize("layout", ["bhld", "blhd"])
 def test_a_bound_launch_is_repeated_on_new_tensors(simulator, layout):
     check_repeats("cuda", layout, dtype=torch.bfloat16)
+
+
+@each_call
+def test_dense_calls_on_the_paged_kernel(simulator, options):
+    check_streamed("cuda", options, "cpu")
+
+
+def test_a_mask_gradient_under_a_softcap(simulator):
+    features = frozenset({"mask", "float_mask", "mask_grad", "softcap"})
+    check_case(Case(backend="cuda", op="backward", features=features, shapes=SHAPES[:1]))
 
 
 def test_empty_mask_tiles_are_never_loaded(simulator):

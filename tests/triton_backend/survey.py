@@ -78,6 +78,8 @@ def listed_variants(exhaustive):
     for seed, arch in enumerate(ARCHS):
         for op in OPS:
             stream = random_cases(backend, describe_device(arch), op, seed=seed, shapes=[SMALL])
+            # Those run the paged kernels, which have a survey of their own.
+            stream = (case for case in stream if case.knobs["schedule"] != "stream_k")
             for case in islice(stream, 20 if exhaustive else 1):
                 yield from overflows(case, arch, case.knobs)
 

@@ -33,7 +33,7 @@ _CHUNK = tl.constexpr(256)
 def _tile_cost(batch: Batch, sequence: Sequence, config: tl.constexpr) -> tl.tensor:
     """The mean steps, and one to start and finish. It decides the balance, never what is seen."""
     later = tl.minimum(batch.right, sequence.q_len // 2)
-    earlier = clamp(sequence.kv_len - sequence.q_len // 2, 0, batch.left)
+    earlier = clamp(sequence.kv_len - sequence.q_len // 2, 0, tl.maximum(batch.left, 0))
     keys = tl.minimum(earlier + later + config.rows // config.group, sequence.kv_len)
     return (keys + config.keys - 1) // config.keys + 1
 

@@ -1,0 +1,91 @@
+"""The `stream_k` schedule for dense calls, which runs them on a backend's paged kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.common.op_table import TableBackend
+from attnkit.dispatch.backend import Kernel, Knobs
+from attnkit.dispatch.calls import ForwardCall, output_dtype
+from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.serving_calls import PagedCall
+
+# ALiBi is not among them: the paged kernels measure its distances from the bottom-right diagonal.
+_FEATURES = {
+    *("causal", "window", "q_offset", "nonpositive_scale", "softcap", "sinks", "gqa"),
+    *("value_dim", "lse", "scales", "grad", "deterministic"),
+}
+
+
+def _paged_problem(problem: Problem) -> Problem:
+    return replace(problem, op="paged", features=problem.features - {"q_offset", "grad"})
+
+
+def _paged_call(call: ForwardCall, out: Tensor, lse: Tensor | None) -> PagedCall:
+    """Each sequence is one page. Paged rows end on the last key, so the window is moved to suit."""
+    batch, _, q_len, _ = call.q.shape
+    length = call.k.shape[2]
+    offset = length - q_len if call.q_offset is None else call.q_offset
+    left, right = call.left, 0 if call.causal else call.right
+    if right is not None:
+        length = max(min(length, offset + q_len + right), 0)
+    shift = offset - (length - q_len)
+    return PagedCall(
+        q=call.q.transpose(1, 2).flatten(0, 1),
+        k_pages=call.k.transpose(1, 2),
+        v_pages=call.v.transpose(1, 2),
+        block_table=torch.arange(batch, dtype=torch.int32, device=out.device)[:, None],
+        kv_lengths=out.new_full((batch,), length, dtype=torch.int32),
+        out=out.flatten(0, 1),
+        lse=lse,
+        max_seqlen_q=q_len,
+        max_seqlen_k=max(length, 1),
+        scale=call.scale,
+        causal=False,
+        left=None if left is None else left - shift,
+        right=None if right is None else max(right + shift, 0),
+        softcap=call.softcap,
+        sinks=call.sinks,
+        q_scale=call.q_scale,
+        k_scale=call.k_scale,
+        v_scale=call.v_scale,
+    )
+
+
+def _forward(paged: Kernel, call: ForwardCall) -> tuple[Tensor, Tensor | None]:
+    batch, heads, q_len, _ = call.q.shape
+    out = call.q.new_empty((batch, q_len, heads, call.v.shape[3]), dtype=output_dtype(call.q))
+    lse = call.new_lse() if call.needs_lse else None
+    paged(_paged_call(call, out, lse))
+    return call.as_output(out.transpose(1, 2)), lse
+
+
+def _tile(knobs: Knobs) -> Mapping[str, object]:
+    return {knob: value for knob, value in knobs.items() if knob != "schedule"}
+
+
+class StreamingBackend(TableBackend):
+    """A table whose `paged` op has a `stream_k` schedule, and lends it to `forward`."""
+
+    def variants(self, problem: Problem) -> Sequence[Knobs]:
+        own = super().variants(problem)
+        if problem.op != "forward" or not own or not problem.features <= _FEATURES:
+            return own
+        # So that a wish for a tile that the dense kernel lacks does not change the schedule.
+        tiles, fewest_rows = list(map(_tile, own)), min(int(knobs["block_m"]) for knobs in own)
+        streams = (
+            knobs
+            for knobs in super().variants(_paged_problem(problem))
+            if knobs["schedule"] == "stream_k"
+            and (_tile(knobs) in tiles or int(knobs["block_m"]) < fewest_rows)
+        )
+        return [*own, *streams]
+
+    def kernel(self, problem: Problem, knobs: Knobs) -> Kernel:
+        if problem.op != "forward" or knobs.get("schedule") != "stream_k":
+            return super().kernel(problem, knobs)
+        paged = _paged_problem(problem)
+        return partial(_forward, super().kernel(paged, {**self.open_knobs(paged), **knobs}))
