@@ -21,10 +21,10 @@ rules:
         - q_len: {max: 64}
         - tiles_per_unit: {below: 4}
     set: {block_m: 64}
-  - name: eight waves share what gfx942's LDS holds of two buffers
+  - name: eight waves share the room for a prefetch, LDS on gfx942 and registers on gfx90a
     when:
       backend: hip
-      arch: gfx942
+      arch: [gfx90a, gfx942]
       op: forward
       dtype: [float16, bfloat16]
       head_dim: {above: 64, max: 128}

@@ -5,19 +5,6 @@ rules:
     when: {arch: sm90, op: forward, dtype: float8_*, q_len: {max: 128}}
     avoid: [cuda]
 
-  - name: these variants have not yet run on a card
-    when:
-      arch: sm90
-      any:
-        - {op: [paged, mla_decode], has: batch_invariant}
-        - {op: [forward, paged], kv_dtype: float8_e5m2}
-        - {op: paged, dtype: float8_*}
-        - {op: paged, head_dim: {above: 128}}
-        - {op: paged, value_dim: {above: 128}}
-        - {op: forward, dtype: float8_*, head_dim: {below: 128}}
-        - {op: forward, dtype: float8_*, head_dim: {above: 128}}
-    avoid: [cuda]
-
   - name: one tile serves both decode and prefill where the batch must not matter
     when: {backend: cuda, op: paged, has: batch_invariant}
     set: {block_m: 64, block_n: 64}

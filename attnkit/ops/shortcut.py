@@ -98,7 +98,7 @@ def run(
         if layout == "blhd":
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         call = ForwardCall(q=q, k=k, v=v, **checked.options)
-        if bound := hasattr(kernel, "bind") and kernel.bind(call):
+        if bound := kernel.bind(call) if hasattr(kernel, "bind") else None:
             checked.bound.clear()
             checked.bound[kernel] = bound
         out, lse = launch(bound, (q, k, v), q) if bound else launch(kernel, call, q)

@@ -42,7 +42,7 @@ def _shape(
     if not problem.features.isdisjoint(("softcap", "dropout", "float_mask")):
         registers += streamed // 4
     if score and problem.features.issuperset(("softcap", "mask_grad")):
-        registers += streamed // 2
+        registers += streamed * 3 // 4
     if registers > _TILE_REGISTERS:
         return None
 

@@ -25,7 +25,7 @@ from attnkit.dispatch.problem import Problem
 
 # What a thread has for tiles by `block_m`, once addresses and the softmax have had their share.
 _TILE_REGISTERS = {128: 204, 192: 132, 64: 204}
-_FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12}
+_FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12, "softcap": 4}
 _BARRIER_BYTES = 1024
 
 

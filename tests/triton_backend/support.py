@@ -12,4 +12,4 @@ def assert_survey_finds_nothing(module, check, request):
         command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert not done.stdout
+    assert not done.stdout, done.stdout

@@ -104,9 +104,17 @@ def faults(launch, arch):
         yield f"{launch.name} takes {used} bytes, and the quick count says {quick}"
     if (getattr(compiled.metadata, "tmem_size", 0) or 0) > 512:
         yield f"{launch.name} overflows tensor memory"
-    layouts = set(re.findall(r"math\.exp2 .*tensor<\d+x\d+xf32, (#\w+)", compiled.asm["ttgir"]))
-    if len(layouts) > 1:
-        yield f"{launch.name} computes the softmax in each of {layouts}"
+    layouts = softmax_layouts(compiled.asm["ttgir"])
+    if len(layouts) > 1 or (not layouts and launch.name.endswith(("forward", "gradients"))):
+        yield f"{launch.name}'s main loop computes the softmax in each of {layouts}"
+
+
+def softmax_layouts(ttgir):
+    """Of the innermost loops. On RDNA, Triton repeats the softmax in the step that it peels off."""
+    loops = re.findall(r"^(?=( +).*scf\.for .*\n((?:\1 .*\n)*))", ttgir, re.MULTILINE)
+    exponents = [body for _, body in loops if "math.exp2" in body]
+    innermost = [a for a in exponents if not any(b != a and b in a for b in exponents)]
+    return set(re.findall(r"math\.exp2 .*tensor<\d+x\d+xf32, (#\w+)", "".join(innermost)))
 
 
 def lengths(exhaustive):
