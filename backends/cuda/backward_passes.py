@@ -42,7 +42,7 @@ def _shape(
     if not problem.features.isdisjoint(("softcap", "dropout", "float_mask")):
         registers += streamed // 4
     if score and problem.features.issuperset(("softcap", "mask_grad")):
-        registers += streamed * 3 // 4
+        registers += streamed // 2 + 16 * fused
     if registers > _TILE_REGISTERS:
         return None
 

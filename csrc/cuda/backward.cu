@@ -184,23 +184,24 @@ private:
     tile.squash(scores);
     // The weights are worked out while dP is still running, unless dP needs the softcap's tanh.
     // A mask is added after the softcap, so only its gradient makes us keep a copy of the tanh.
-    constexpr bool kUndoFirst = kScore && Config::kSoftcap && !Config::kMaskGradient;
-    ScoreTile squashed = scores;
-    if constexpr (!kUndoFirst)
+    constexpr bool kSlopeFirst = kScore && Config::kSoftcap && !Config::kMaskGradient;
+    ScoreTile squashed;
+    if constexpr (Config::kSoftcap && !kSlopeFirst)
+      squashed = scores;
+    if constexpr (!kSlopeFirst)
       recompute_weights(tile, rows_, scores);
     if constexpr (kScore) {
       finish_matmuls<0>(d_scores);
-      centre_gradients(tile, rows_, in_.scoring.keep_factor, d_scores);
-      if constexpr (kUndoFirst) {
-        undo_softcap(scores, d_scores);
+      centre_gradients<kSlopeFirst>(tile, rows_, in_.scoring.keep_factor, scores, d_scores);
+      if constexpr (kSlopeFirst)
         recompute_weights(tile, rows_, scores);
-      }
       FOR_EACH_SCORE (half, slot)
         d_scores.at(half, slot) *= scores.at(half, slot);
       if constexpr (Config::kMaskGradient)
         add_mask_gradient(tile, in_.d_mask, d_scores);
-      if constexpr (Config::kSoftcap && !kUndoFirst)
-        undo_softcap(squashed, d_scores);
+      if constexpr (Config::kSoftcap && !kSlopeFirst)
+        FOR_EACH_SCORE (half, slot)
+          d_scores.at(half, slot) *= tanh_slope(squashed.at(half, slot));
       d_score_fragments.round_from(d_scores);
     }
     if constexpr (kValue) {

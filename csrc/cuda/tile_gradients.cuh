@@ -27,20 +27,19 @@ DEVICE void recompute_weights(TileScores &tile, const RowTerms &rows, ScoreTile 
     scores.at(half, slot) = fast_exp2(scores.at(half, slot) * tile.unit() - rows.lse(half, slot));
 }
 
-// Turns dP into dS / P.
+DEVICE float tanh_slope(float squashed) { return 1.0f - squashed * squashed; }
+
+// Turns dP into dS / P, and with kThroughSoftcap into that of the score before the softcap.
+template <bool kThroughSoftcap>
 DEVICE void centre_gradients(const TileScores &tile, const RowTerms &rows, float keep_factor,
-                             ScoreTile &gradients) {
+                             ScoreTile &squashed, ScoreTile &gradients) {
   tile.drop(gradients);
   FOR_EACH_SCORE (half, slot) {
     float &gradient = gradients.at(half, slot);
     gradient = gradient * (Config::kDropout ? keep_factor : 1.0f) - rows.delta(half, slot);
+    if constexpr (kThroughSoftcap)
+      gradient *= tanh_slope(squashed.at(half, slot));
   }
-}
-
-// Multiplies by the derivative of the softcap's tanh.
-DEVICE void undo_softcap(ScoreTile &squashed, ScoreTile &gradients) {
-  FOR_EACH_SCORE (half, slot)
-    gradients.at(half, slot) *= 1.0f - squashed.at(half, slot) * squashed.at(half, slot);
 }
 
 DEVICE void add_mask_gradient(const TileScores &tile, const Mask &d_mask, ScoreTile &d_scores) {
