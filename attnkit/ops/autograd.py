@@ -1,7 +1,9 @@
 """Eager autograd for dense and packed attention."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,6 @@ from torch import Tensor
 from attnkit.dispatch.calls import ForwardCall
 from attnkit.errors import AttnkitError
 from attnkit.ops import passes
-from attnkit.ops.request import Request
 
 TENSOR_FIELDS = (
     *("q", "k", "v", "mask", "sinks", "alibi_slopes", "mask_scale", "seed"),
@@ -32,21 +33,33 @@ class UnsupportedDerivativeError(AttnkitError, RuntimeError):
 _USE_WEIGHTS = "compute attention_weights(q, k, ...) @ v instead, which has every derivative"
 
 
+class Step(NamedTuple):
+    call: ForwardCall
+    forward: Callable[[], tuple[Tensor, Tensor | None]]
+    backward: passes.Runner | None
+    """Planned beforehand, since that pass runs on another thread, outside any `use_policy`."""
+
+
+def differentiable(step: Step) -> Any:
+    """Runs the forward pass, and returns its output and LSE as autograd follows them."""
+    call = step.call
+    return Attention.apply(step, call.q, call.k, call.v, call.mask, call.sinks)  # type: ignore[no-untyped-call]
+
+
 class Attention(torch.autograd.Function):
-    """Takes the request, then its differentiable tensors once more for autograd to see."""
+    """Takes a `Step`, then its call's differentiable tensors once more for autograd to see."""
 
     @staticmethod
-    def forward(ctx: Any, request: Request, *_: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        # Planned now: the backward pass runs on another thread, outside any `use_policy`.
-        ctx.plan = passes.plan(request, "backward") if request.grad else None
-        out, lse = passes.forward(request)
+    def forward(ctx: Any, step: Step, *_: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        call, forward, ctx.plan = step
+        out, lse = forward()
         if out._is_view():
             # Autograd would forbid any change in place to a view that a function returns.
             out = out.detach()
         # Every tensor goes through autograd, so that checkpointing frees it and a change in
         # place is noticed.
-        ctx.save_for_backward(out, lse, *_tensors_of(request.call))
-        ctx.plain = _plain_of(request.call)
+        ctx.save_for_backward(out, lse, *_tensors_of(call))
+        ctx.plain = _plain_of(call)
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -58,7 +71,7 @@ class Attention(torch.autograd.Function):
         sinks = inputs.sinks if needs_sinks else None
         if d_out is None:
             d_out = torch.zeros_like(out)
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
             found = passes.backward(ctx.plan, inputs, out, lse, d_out, d_lse, needs_mask)
             d_sinks = (
                 None if sinks is None else passes.sinks_gradient(sinks, out, lse, d_out, d_lse)

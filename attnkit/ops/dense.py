@@ -1,5 +1,6 @@
 """`attention` and `varlen_attention`."""
 
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -9,7 +10,7 @@ from torch.autograd import forward_ad
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.layers import PolicyLike
 from attnkit.ops import passes, shortcut
-from attnkit.ops.autograd import Attention
+from attnkit.ops.autograd import Step, differentiable
 from attnkit.ops.checks import Scale, Window
 from attnkit.ops.library import operator_arguments
 from attnkit.ops.request import (
@@ -151,6 +152,6 @@ def _run(request: Request) -> Any:
     if is_traced(call.q, call.k, call.v, call.mask):
         return torch.ops.attnkit.attention(*operator_arguments(request))
     if request.grad or forward_ad._current_level >= 0:
-        inputs = call.q, call.k, call.v, call.mask, call.sinks
-        return Attention.apply(request, *inputs)  # type: ignore[no-untyped-call]
+        backward = passes.plan(request, "backward") if request.grad else None
+        return differentiable(Step(call, partial(passes.forward, request), backward))
     return passes.forward(request)

@@ -75,7 +75,8 @@ def backward(
     needs_mask_grad: bool,
 ) -> Gradients:
     """The gradients of q, k, v and the mask. `d_out` and `d_lse` may have any strides."""
-    if 0 in d_out.stride() or alignment(d_out) < alignment(out):
+    like_out = d_out.stride() == out.stride() and d_out.data_ptr() % 16 == 0
+    if not like_out and (0 in d_out.stride() or alignment(d_out) < alignment(out)):
         d_out = torch.empty_like(out).copy_(d_out)
     call = BackwardCall(
         forward=inputs,

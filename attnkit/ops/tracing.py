@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.policy.rules import Policy
+from attnkit.policy.rules import Policy, policies_by_id
 
 LIBRARY = torch.library.Library("attnkit", "FRAGMENT")
 
@@ -49,12 +49,14 @@ def pack_steering(backend: str | None, policy: Any, knobs: Mapping[str, Any] | N
         # `index` makes a constant of what `dynamic=True` took for a size.
         values = [v if isinstance(v, (bool, str, float)) else operator.index(v) for v in values]
     # Taking the id has the graph guard on which policy this is.
-    identity = id(policy) if isinstance(policy, Policy) else 0
-    return _pack(backend, policy, identity, names, values)
-
-
-def _pack(backend: Any, policy: Any, _identity: int, names: Any, values: Any) -> str:
     if isinstance(policy, Policy):
+        return _pack(backend, None, id(policy), names, values)
+    return _pack(backend, policy, 0, names, values)
+
+
+def _pack(backend: Any, policy: Any, identity: int, names: Any, values: Any) -> str:
+    if identity:
+        policy = policies_by_id[identity]
         if not any(known is policy for known in _policies):
             _policies.append(policy)
         policy = {"loaded": next(i for i, known in enumerate(_policies) if known is policy)}

@@ -1,6 +1,8 @@
 """A policy, once read."""
 
 from dataclasses import dataclass
+from typing import Self
+from weakref import WeakValueDictionary
 
 from attnkit.policy.conditions import Condition, Facts, all_hold
 from attnkit.policy.values import KnobValue
@@ -55,5 +57,14 @@ class Policy:
     name: str
     rules: tuple[Rule, ...]
 
+    def __new__(cls, **fields: object) -> Self:
+        policy = super().__new__(cls)
+        policies_by_id[id(policy)] = policy
+        return policy
+
     def __repr__(self) -> str:
         return f"<Policy {self.name!r} with {len(self.rules)} rules>"
+
+
+policies_by_id: WeakValueDictionary[int, Policy] = WeakValueDictionary()
+"""For `torch.compile`, which in torch 2.11 can pass on a policy's id but not the policy."""

@@ -1,6 +1,5 @@
 """A dense or packed call as the parameters of csrc/cuda/arguments.cuh."""
 
-from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -43,6 +42,7 @@ HEAD_SCALES = Struct("HeadScales", head_table_fields("q", "k", "v"))
 STRUCTS = (SHAPE, SCHEDULE, SCORING, ROWS, MASK, MASK_TILES, ROW_SCRATCH)
 
 _MASK_TYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MOST_TENSOR_MAPS = 64
 
 
 def address(tensor: Tensor | None) -> int:
@@ -98,8 +98,13 @@ def pack_head_scales(call: ForwardCall) -> bytes:
     return HEAD_SCALES.pack(*chain(*tables))
 
 
+def row_layout(tensor: Tensor) -> tuple[int, ...]:
+    """The fields of `Rows` after the address."""
+    return *tensor.stride()[:3], tensor.shape[3]
+
+
 def pack_rows(tensor: Tensor) -> bytes:
-    return ROWS.pack(tensor.data_ptr(), *tensor.stride()[:3], tensor.shape[3])
+    return ROWS.pack(tensor.data_ptr(), *row_layout(tensor))
 
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
@@ -115,17 +120,26 @@ def pack_mask(mask: Tensor | None, head_scales: Tensor | None = None) -> bytes:
     return MASK.pack(mask.data_ptr(), address(head_scales), *broadcast_strides(mask), kind)
 
 
-def tensor_mapper(gpu: Gpu, like: Tensor, rows: int, packed: bool) -> Callable[[int], bytes]:
-    """From the address of such a tensor to the descriptor through which `load_tile` reads it."""
-    encode, shape, strides, lead = gpu.launcher.tensor_map, tuple(like.shape), like.stride(), 0
-    if packed:
-        _, heads, tokens, dim = shape
-        stride = strides[2] if tokens > 1 else 0
-        shape, strides = (tokens + 1, heads, rows, dim), (stride, strides[1], stride, 1)
-        # The map starts one tile before the tensor; `load_tile` adds that much to every address.
-        lead = 2 * rows * stride
-    return lambda data: encode(data - lead, 2, shape, strides, rows)
+class TensorMaps(dict[int, bytes]):
+    """By the address of a tensor like this one, the descriptor through which `load_tile` reads it.
 
+    torch's allocator hands out the same addresses again, so most are found and not encoded.
+    """
 
-def tensor_map(gpu: Gpu, tensor: Tensor, rows: int, packed: bool) -> bytes:
-    return tensor_mapper(gpu, tensor, rows, packed)(tensor.data_ptr())
+    __slots__ = ("_encode", "_geometry", "_lead")
+
+    def __init__(self, gpu: Gpu, like: Tensor, rows: int, packed: bool) -> None:
+        shape, strides, self._lead = tuple(like.shape), like.stride(), 0
+        if packed:
+            _, heads, tokens, dim = shape
+            stride = strides[2] if tokens > 1 else 0
+            shape, strides = (tokens + 1, heads, rows, dim), (stride, strides[1], stride, 1)
+            # The map starts a tile before the tensor; `load_tile` adds that much to every address.
+            self._lead = 2 * rows * stride
+        self._encode, self._geometry = gpu.launcher.tensor_map, (shape, strides, rows)
+
+    def __missing__(self, data: int) -> bytes:
+        if len(self) >= _MOST_TENSOR_MAPS:
+            self.clear()
+        found = self[data] = self._encode(data - self._lead, 2, *self._geometry)
+        return found

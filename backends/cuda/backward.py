@@ -1,24 +1,27 @@
 """Launches the backward: row terms, one to three passes, and the fused form's rounding of dQ."""
 
 import math
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnkit.backends.cuda.arguments import (
     ROW_SCRATCH,
+    ROWS,
     STRUCTS,
+    TensorMaps,
     address,
     pack_mask,
-    pack_rows,
     pack_scoring,
     pack_shape,
-    tensor_map,
+    row_layout,
     tile_count,
 )
 from attnkit.backends.cuda.backward_passes import pass_shapes
 from attnkit.backends.cuda.compiler import Program
-from attnkit.backends.cuda.passes import Pass, padded_dims
+from attnkit.backends.cuda.passes import Pass, Schedule, padded_dims
 from attnkit.backends.cuda.runtime import Function, Gpu, gpu_at
 from attnkit.backends.cuda.structs import FLOAT, POINTER
 from attnkit.dispatch.backend import Knobs
@@ -27,6 +30,19 @@ from attnkit.dispatch.problem import Problem
 from attnkit.errors import KernelError
 
 _ROW_TERM_BYTES = 8
+_MOST_GEOMETRIES = 64
+
+
+class _Geometry(NamedTuple):
+    """What follows from a call's shapes and strides. Short steps would wait for it otherwise."""
+
+    blocks: int
+    rows_per_head: int
+    shares: int
+    """Into how many shares each group of query heads is cut."""
+    layouts: list[tuple[int, ...]]
+    """Of the output, its gradient, and those of q, k and v."""
+    passes: list[tuple[Pass, Schedule, list[TensorMaps]]]
 
 
 class Backward:
@@ -73,74 +89,88 @@ class Backward:
         )
         self._prepare = Function(rows, "attnkit_backward_prepare")
         self._finish = Function(rows, "attnkit_backward_finish")
+        self._geometries: dict[Hashable, _Geometry] = {}
 
     def __call__(self, backward: BackwardCall) -> Gradients:
-        call = backward.forward
+        call, out, d_out = backward.forward, backward.out, backward.d_out
         q, k, v, mask = call.q, call.k, call.v, call.mask
-        gpu = gpu_at(q.get_device())
-        batch, heads, q_len, _ = q.shape
-        granules = tile_count(call, q_len, self._granule)
-        blocks = batch * heads * granules
+        gpu, offsets = gpu_at(q.get_device()), call.cu_seqlens_q
+        key = (
+            gpu, q.shape, k.shape, None if offsets is None else offsets.numel(),
+            q.stride(), k.stride(), v.stride(), out.stride(), d_out.stride(),
+        )  # fmt: skip
+        geometry = self._geometries.get(key) or self._measure(key, gpu, backward)
+        blocks, rows_per_head, shares, layouts, passes = geometry
         rows = blocks * self._granule
         memory = gpu.scratch(rows * (self._sum_bytes + _ROW_TERM_BYTES))
+        sums = memory.data_ptr()
         scratch = ROW_SCRATCH.pack(
-            memory.data_ptr() + rows * self._sum_bytes,
-            memory.data_ptr() if self._fused else 0,
-            granules * self._granule,
-            self._granule,
+            sums + rows * self._sum_bytes, sums if self._fused else 0, rows_per_head, self._granule
         )
-        shape, scale = pack_shape(call), FLOAT(call.scale)
-        self._prepare.launch(
-            gpu,
-            blocks,
-            4 * self._granule,
-            shape,
-            scratch,
-            pack_rows(backward.out),
-            pack_rows(backward.d_out),
-            POINTER(backward.lse.data_ptr()),
-            POINTER(address(backward.d_lse)),
-        )
+        d_q, d_k, d_v = _new_gradients(call, shares)
+        out_rows, d_out_rows, d_q_rows, d_k_rows, d_v_rows = [
+            ROWS.pack(tensor.data_ptr(), *layout)
+            for tensor, layout in zip((out, d_out, d_q, d_k, d_v), layouts, strict=True)
+        ]
+        shape, scale, scoring = pack_shape(call), FLOAT(call.scale), pack_scoring(call, self._base2)
+        lses = POINTER(backward.lse.data_ptr()), POINTER(address(backward.d_lse))
+        threads = 4 * self._granule
+        self._prepare.launch(gpu, blocks, threads, shape, scratch, out_rows, d_out_rows, *lses)
 
-        shares = self._group_shares(gpu, call)
-        d_q, d_k, d_v = _new_gradient(q, 1), _new_gradient(k, shares), _new_gradient(v, shares)
         d_mask = None
         if mask is not None and self._mask_gradient:
             d_mask = torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
-        scoring = pack_scoring(call, self._base2)
-        for run in self._passes:
-            queries, keys = (q, backward.d_out), (k, v)
-            own, streamed = (keys, queries) if run.tiling.owns_keys else (queries, keys)
-            d_head = d_k if run.tiling.owns_keys else d_q
+        masks = pack_mask(mask, call.mask_scale), pack_mask(d_mask)
+        q_at, d_out_at, k_at, v_at = q.data_ptr(), d_out.data_ptr(), k.data_ptr(), v.data_ptr()
+        for run, schedule, (q_maps, d_out_maps, k_maps, v_maps) in passes:
+            queries, keys = (q_maps[q_at], d_out_maps[d_out_at]), (k_maps[k_at], v_maps[v_at])
+            owns_keys = run.tiling.owns_keys
             mask_tiles, _scanned = run.scan_mask(gpu, mask)
-            schedule = run.schedule(gpu, call, d_head.shape[1])
             order, _counter = schedule.start(gpu)
             run.function.launch(
                 gpu,
                 schedule.blocks,
                 run.threads,
-                *(tensor_map(gpu, x, run.tiling.own, run.packed) for x in own),
-                *(tensor_map(gpu, x, run.tiling.streamed, run.packed) for x in streamed),
+                *(keys + queries if owns_keys else queries + keys),
                 shape,
                 order,
                 scoring,
-                pack_mask(mask, call.mask_scale),
-                pack_mask(d_mask),
+                *masks,
                 mask_tiles,
                 scratch,
-                pack_rows(d_head),
-                pack_rows(d_v),
+                d_k_rows if owns_keys else d_q_rows,
+                d_v_rows,
                 scale,
             )
         if self._fused:
-            threads = 2 * self._granule
-            self._finish.launch(gpu, blocks, threads, shape, scratch, pack_rows(d_q), scale)
-        return Gradients(
-            q=d_q,
-            k=_sum_shares(d_k, k),
-            v=_sum_shares(d_v, v),
-            mask=None if d_mask is None or mask is None else d_mask.to(mask.dtype),
+            self._finish.launch(gpu, blocks, 2 * self._granule, shape, scratch, d_q_rows, scale)
+        if shares > 1:
+            d_k, d_v = _sum_shares(d_k, k), _sum_shares(d_v, v)
+        d_mask = None if d_mask is None or mask is None else d_mask.to(mask.dtype)
+        return Gradients(q=d_q, k=d_k, v=d_v, mask=d_mask)
+
+    def _measure(self, key: Hashable, gpu: Gpu, backward: BackwardCall) -> _Geometry:
+        call = backward.forward
+        batch, heads, q_len, _ = call.q.shape
+        granules, shares = tile_count(call, q_len, self._granule), self._group_shares(gpu, call)
+        passes = []
+        for run in self._passes:
+            tiling = run.tiling
+            rows, keys = tiling.own, tiling.streamed
+            if tiling.owns_keys:
+                rows, keys = keys, rows
+            boxes = (call.q, rows), (backward.d_out, rows), (call.k, keys), (call.v, keys)
+            maps = [TensorMaps(gpu, tensor, box, run.packed) for tensor, box in boxes]
+            own_heads = call.k.shape[1] * shares if tiling.owns_keys else heads
+            passes.append((run, run.schedule(gpu, call, own_heads), maps))
+        layouts = list(
+            map(row_layout, (backward.out, backward.d_out, *_new_gradients(call, shares)))
         )
+        if len(self._geometries) >= _MOST_GEOMETRIES:
+            self._geometries.clear()
+        blocks, rows_per_head = batch * heads * granules, granules * self._granule
+        found = self._geometries[key] = _Geometry(blocks, rows_per_head, shares, layouts, passes)
+        return found
 
     def _group_shares(self, gpu: Gpu, call: ForwardCall) -> int:
         """Into how many shares to cut each group of query heads, so that no unit stays idle."""
@@ -149,6 +179,10 @@ class Backward:
         tiles = batch * kv_heads * -(-kv_len // self._passes[0].tiling.own)
         divisors = (shares for shares in range(1, group) if group % shares == 0)
         return next((shares for shares in divisors if tiles * shares >= 2 * gpu.units), group)
+
+
+def _new_gradients(call: ForwardCall, shares: int) -> tuple[Tensor, Tensor, Tensor]:
+    return _new_gradient(call.q, 1), _new_gradient(call.k, shares), _new_gradient(call.v, shares)
 
 
 def _new_gradient(like: Tensor, shares: int) -> Tensor:
@@ -162,6 +196,4 @@ def _new_gradient(like: Tensor, shares: int) -> Tensor:
 
 
 def _sum_shares(gradient: Tensor, like: Tensor) -> Tensor:
-    if gradient.shape == like.shape:
-        return gradient
     return torch.sum(gradient.unflatten(1, (like.shape[1], -1)), 2, out=torch.empty_like(like))

@@ -8,12 +8,12 @@ from torch import Tensor
 from attnkit.backends.cuda.arguments import (
     HEAD_SCALES,
     ROWS,
+    TensorMaps,
     address,
     pack_head_scales,
     pack_mask,
     pack_scoring,
     pack_shape,
-    tensor_mapper,
 )
 from attnkit.backends.cuda.fp8 import Widen, in_pairs
 from attnkit.backends.cuda.passes import SCHEDULES, Pass, Tiling, is_fp8, padded_dims, tile_bytes
@@ -93,9 +93,9 @@ class Forward:
 
     def _bind(self, call: ForwardCall, q: Tensor, k: Tensor, v: Tensor) -> BoundForward:
         run, gpu = self._pass, gpu_at(q.get_device())
-        map_q = tensor_mapper(gpu, q, run.tiling.own, run.packed)
-        map_k = tensor_mapper(gpu, k, run.tiling.streamed, run.packed)
-        map_v = tensor_mapper(gpu, v, run.tiling.streamed, run.packed)
+        q_maps = TensorMaps(gpu, q, run.tiling.own, run.packed)
+        k_maps = TensorMaps(gpu, k, run.tiling.streamed, run.packed)
+        v_maps = TensorMaps(gpu, v, run.tiling.streamed, run.packed)
         schedule, shape = run.schedule(gpu, call, q.shape[1]), pack_shape(call)
         scoring, scales = pack_scoring(call, run.base2), pack_head_scales(call)
         mask, mask_entries = call.mask, pack_mask(call.mask, call.mask_scale)
@@ -113,9 +113,9 @@ class Forward:
                 gpu,
                 schedule.blocks,
                 run.threads,
-                map_q(q.data_ptr()),
-                map_k(k.data_ptr()),
-                map_v(v.data_ptr()),
+                q_maps[q.data_ptr()],
+                k_maps[k.data_ptr()],
+                v_maps[v.data_ptr()],
                 shape,
                 order,
                 scoring,

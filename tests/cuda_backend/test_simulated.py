@@ -7,7 +7,7 @@ from attnkit import KernelError, attention
 from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Case, Shape, cases, check_call, check_case
 from tests.cuda_backend.simulator import DEVICE
-from tests.ops.test_shortcut import check_repeats
+from tests.ops.test_shortcut import check_repeated_steps, check_repeats
 from tests.ops.test_stream_k import check_streamed, each_call
 
 SHAPES = (Shape(1, 140, 275), Shape(1, 200, 77))
@@ -32,6 +32,10 @@ def test_generated_case(simulator, case):
 @pytest.mark.parametrize("layout", ["bhld", "blhd"])
 def test_a_bound_launch_is_repeated_on_new_tensors(simulator, layout):
     check_repeats("cuda", layout, dtype=torch.bfloat16)
+
+
+def test_a_remembered_backward_geometry_fits_the_call(simulator):
+    check_repeated_steps("cuda", dtype=torch.bfloat16)
 
 
 @each_call

@@ -235,14 +235,14 @@ def test_the_check_variable_reports_bad_offsets(monkeypatch):
 
 
 def test_falling_back_to_the_last_resort_warns_once(caplog):
-    tensors = qkv(9, 20)
+    tensors = qkv(9, 20, dtype=torch.float64)
     attnkit.reload_policy()
     with caplog.at_level(logging.WARNING):
         for _ in range(3):
-            check_call(*tensors, causal=True, q_offset=2**40)
+            check_call(*tensors, causal=True)
     (warning,) = caplog.messages
     assert "reference" in warning
-    assert "far_offset" in warning
+    assert "not float64" in warning
 
 
 @every_backend

@@ -11,8 +11,8 @@ import torch
 import attnkit
 from attnkit.backends.reference import ReferenceBackend
 from attnkit.ops import dense, shortcut
-from attnkit.testing import check_results
-from tests.ops.support import every_backend, normal
+from attnkit.testing import check_call, check_results
+from tests.ops.support import claims, every_backend, normal
 
 
 class Recorder(ReferenceBackend):
@@ -44,6 +44,7 @@ def test_a_walk_that_changes_one_thing_at_a_time(recorder):
     plain = storage[:256].view(2, 4, 4, 8)
     tensors = [plain, plain.transpose(1, 2), storage[1:257].view_as(plain), plain[:, :2]]
     tensors += [storage[:512:2].view_as(plain), plain.half(), plain.to("meta"), None]
+    tensors += [plain.clone().requires_grad_()] * 3
     choices = {name: [plain] * 8 + tensors for name in "qkv"} | {
         "causal": [False, True],
         "q_offset": [None, 0, 2],
@@ -63,7 +64,7 @@ def test_a_walk_that_changes_one_thing_at_a_time(recorder):
         except attnkit.InputError as error:
             return str(error)
         out = result[0] if arguments["return_lse"] else result
-        return recorder.seen, out.shape, out.stride()
+        return recorder.seen, out.shape, out.stride(), out.requires_grad
 
     rng, ran = random.Random(0), 0
     arguments = {name: values[0] for name, values in choices.items()}
@@ -108,6 +109,23 @@ def check_repeats(backend, layout, **options):
         del q, k, v, out, lse, arguments
         gc.collect()
         assert not any(reference() for reference in references)
+
+
+def check_repeated_steps(backend, **options):
+    """Each step differs from the one before in its addresses, and in at most one layout."""
+    for seed, swapped in enumerate(("", "", "q", "", "k", "", "v", "", "d")):
+        q, k, v, d_out = (
+            x.transpose(1, 2) if name == swapped else x
+            for n, name in enumerate("qkvd")
+            for x in [normal(1, 6, 6, 64, seed=4 * seed + n, grad=name != "d", **options)]
+        )
+        assert claims(backend, q, k, v, causal=True)
+        check_call(q, k, v, d_out, causal=True, backend=backend)
+
+
+@every_backend
+def test_a_repeated_step_follows_its_own_tensors(backend):
+    check_repeated_steps(backend)
 
 
 @every_backend
