@@ -7,7 +7,13 @@ rules:
       op: forward
       q_len: {max: 16}
       kv_len: {above: 2048}
-      any: [{has: mask}, {has: alibi}, {has: varlen}, {has: dropout}]
+      any:
+        - has: mask
+        - has: alibi
+        - has: varlen
+        - has: dropout
+        - head_dim: {above: 256}
+        - value_dim: {above: 256}
     prefer: [triton, cuda, sdpa]
   - name: native kernels first
     when: {arch: sm90}

@@ -74,11 +74,14 @@ class StreamingBackend(TableBackend):
         own = super().variants(problem)
         if problem.op != "forward" or not own or not problem.features <= _FEATURES:
             return own
+        paged = _paged_problem(problem)
+        if self.capabilities["paged"].refusals(paged):
+            return own
         # So that a wish for a tile that the dense kernel lacks does not change the schedule.
         tiles, fewest_rows = list(map(_tile, own)), min(int(knobs["block_m"]) for knobs in own)
         streams = (
             knobs
-            for knobs in super().variants(_paged_problem(problem))
+            for knobs in super().variants(paged)
             if knobs["schedule"] == "stream_k"
             and (_tile(knobs) in tiles or int(knobs["block_m"]) < fewest_rows)
         )

@@ -17,8 +17,8 @@ _FEATURES = (
     *("gqa", "value_dim", "lse", "varlen", "grad", "deterministic"),
 )
 _SIZES = {
-    "head_dim": range(8, 257, 8),
-    "value_dim": range(8, 257, 8),
+    "head_dim": range(8, 513, 8),
+    "value_dim": range(8, 513, 8),
     "q_len": range(2**28 + 1),
     "kv_len": range(2**28 + 1),
 }

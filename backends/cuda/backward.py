@@ -21,9 +21,9 @@ from attnkit.backends.cuda.arguments import (
 )
 from attnkit.backends.cuda.backward_passes import pass_shapes
 from attnkit.backends.cuda.compiler import Program
-from attnkit.backends.cuda.passes import Pass, Schedule, padded_dims
+from attnkit.backends.cuda.passes import Pass, Schedule, padded_dims, slice_width
 from attnkit.backends.cuda.runtime import Function, Gpu, gpu_at
-from attnkit.backends.cuda.structs import FLOAT, POINTER
+from attnkit.backends.cuda.structs import FLOAT, INT, POINTER
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.problem import Problem
@@ -42,7 +42,7 @@ class _Geometry(NamedTuple):
     """Into how many shares each group of query heads is cut."""
     layouts: list[tuple[int, ...]]
     """Of the output, its gradient, and those of q, k and v."""
-    passes: list[tuple[Pass, Schedule, list[TensorMaps]]]
+    passes: list[tuple[Pass, int, Schedule, list[TensorMaps]]]
 
 
 class Backward:
@@ -55,6 +55,7 @@ class Backward:
         features = problem.features
         head_dim, value_dim = padded_dims(problem)
         self._fused = shapes[0].fused
+        self._slices = [shape.slices for shape in shapes]
         self._mask_gradient = "mask_grad" in features
         self._sum_bytes = -(-head_dim // 64) * 64 * 4 * self._fused
         self._granule = math.lcm(*(s.tiling.streamed for s in shapes if s.tiling.owns_keys))
@@ -63,6 +64,7 @@ class Backward:
             Pass(
                 problem,
                 shape.tiling,
+                (head_dim, value_dim),
                 paired=knobs["schedule"] == "paired",
                 base2=self._base2,
                 constants={
@@ -70,6 +72,8 @@ class Backward:
                     "value_gradient": shape.value_gradient,
                     "mask_gradient": self._mask_gradient and shape is shapes[0],
                     "fused": shape.fused,
+                    "head_slice": slice_width(head_dim),
+                    "value_slice": slice_width(value_dim),
                     "staged_sums": shape.staged_sums,
                     "producer_registers": shape.producer_registers,
                 },
@@ -84,6 +88,7 @@ class Backward:
                 "value_dim": value_dim,
                 "packed": "varlen" in features,
                 "owns_keys": False,
+                "fused": self._fused,
             },
             structs=STRUCTS,
         )
@@ -122,26 +127,28 @@ class Backward:
             d_mask = torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
         masks = pack_mask(mask, call.mask_scale), pack_mask(d_mask)
         q_at, d_out_at, k_at, v_at = q.data_ptr(), d_out.data_ptr(), k.data_ptr(), v.data_ptr()
-        for run, schedule, (q_maps, d_out_maps, k_maps, v_maps) in passes:
+        for run, slices, schedule, (q_maps, d_out_maps, k_maps, v_maps) in passes:
             queries, keys = (q_maps[q_at], d_out_maps[d_out_at]), (k_maps[k_at], v_maps[v_at])
             owns_keys = run.tiling.owns_keys
             mask_tiles, _scanned = run.scan_mask(gpu, mask)
-            order, _counter = schedule.start(gpu)
-            run.function.launch(
-                gpu,
-                schedule.blocks,
-                run.threads,
-                *(keys + queries if owns_keys else queries + keys),
-                shape,
-                order,
-                scoring,
-                *masks,
-                mask_tiles,
-                scratch,
-                d_k_rows if owns_keys else d_q_rows,
-                d_v_rows,
-                scale,
-            )
+            for index in range(slices):
+                order, _counter = schedule.start(gpu)
+                run.function.launch(
+                    gpu,
+                    schedule.blocks,
+                    run.threads,
+                    *(keys + queries if owns_keys else queries + keys),
+                    shape,
+                    order,
+                    scoring,
+                    *masks,
+                    mask_tiles,
+                    scratch,
+                    d_k_rows if owns_keys else d_q_rows,
+                    d_v_rows,
+                    scale,
+                    INT(index),
+                )
         if self._fused:
             self._finish.launch(gpu, blocks, 2 * self._granule, shape, scratch, d_q_rows, scale)
         if shares > 1:
@@ -154,7 +161,7 @@ class Backward:
         batch, heads, q_len, _ = call.q.shape
         granules, shares = tile_count(call, q_len, self._granule), self._group_shares(gpu, call)
         passes = []
-        for run in self._passes:
+        for run, slices in zip(self._passes, self._slices, strict=True):
             tiling = run.tiling
             rows, keys = tiling.own, tiling.streamed
             if tiling.owns_keys:
@@ -162,7 +169,7 @@ class Backward:
             boxes = (call.q, rows), (backward.d_out, rows), (call.k, keys), (call.v, keys)
             maps = [TensorMaps(gpu, tensor, box, run.packed) for tensor, box in boxes]
             own_heads = call.k.shape[1] * shares if tiling.owns_keys else heads
-            passes.append((run, run.schedule(gpu, call, own_heads), maps))
+            passes.append((run, slices, run.schedule(gpu, call, own_heads), maps))
         layouts = list(
             map(row_layout, (backward.out, backward.d_out, *_new_gradients(call, shares)))
         )

@@ -8,7 +8,14 @@ import math
 from dataclasses import dataclass
 from itertools import product
 
-from attnkit.backends.cuda.passes import GROUP_ROWS, SCHEDULES, Tiling, padded_dims, tile_bytes
+from attnkit.backends.cuda.passes import (
+    GROUP_ROWS,
+    SCHEDULES,
+    Tiling,
+    padded_dims,
+    slice_width,
+    tile_bytes,
+)
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
 
@@ -20,12 +27,14 @@ _STAGING_BYTES_PER_ROW = 256
 
 @dataclass(frozen=True, kw_only=True)
 class PassShape:
-    """One launch of csrc/cuda/backward.cu."""
+    """One specialisation of csrc/cuda/backward.cu."""
 
     tiling: Tiling
     score_gradient: bool
     value_gradient: bool
     fused: bool
+    slices: int
+    """How many launches share the columns of its result."""
     staged_sums: bool
     producer_registers: int
 
@@ -37,7 +46,11 @@ def _shape(
     head_dim, value_dim = padded_dims(problem)
     owns_keys, score, value = gradients != "q", gradients != "v", "v" in gradients
     fused = owns_keys and "q" in gradients
-    sums = (head_dim * score + value_dim * value) // 2
+    head_width, value_width = slice_width(head_dim), slice_width(value_dim)
+    is_sliced = (score and head_width < head_dim) or (value and value_width < value_dim)
+    if is_sliced and len(gradients) > 1:
+        return None
+    sums = (head_width * score + value_width * value) // 2
     registers = sums + (streamed if score else streamed * 3 // 4)
     if not problem.features.isdisjoint(("softcap", "dropout", "float_mask")):
         registers += streamed // 4
@@ -65,6 +78,7 @@ def _shape(
                 score_gradient=score,
                 value_gradient=value,
                 fused=fused,
+                slices=1 + is_sliced,
                 staged_sums=staged,
                 producer_registers=40 if registers <= _TILE_REGISTERS - 20 else 24,
             )

@@ -16,7 +16,15 @@ from attnkit.backends.cuda.arguments import (
     pack_shape,
 )
 from attnkit.backends.cuda.fp8 import Widen, in_pairs
-from attnkit.backends.cuda.passes import SCHEDULES, Pass, Tiling, is_fp8, padded_dims, tile_bytes
+from attnkit.backends.cuda.passes import (
+    SCHEDULES,
+    Pass,
+    Tiling,
+    is_fp8,
+    padded_dims,
+    slice_width,
+    tile_bytes,
+)
 from attnkit.backends.cuda.runtime import gpu_at
 from attnkit.backends.cuda.structs import POINTER
 from attnkit.dispatch.backend import Knobs
@@ -29,14 +37,20 @@ _FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12, "softcap": 4}
 _BARRIER_BYTES = 1024
 
 
+def _dims(problem: Problem) -> tuple[int, int]:
+    """The columns of the keys, and of the slice of the values that one launch takes."""
+    head_dim, value_dim = padded_dims(problem)
+    return head_dim, slice_width(value_dim)
+
+
 def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
-    tiles = padded_dims(problem)[1] // 2 + block_n // 2 + block_n // 4
+    tiles = _dims(problem)[1] // 2 + block_n // 2 + block_n // 4
     features = sum(_FEATURE_REGISTERS.get(feature, 0) for feature in problem.features)
     return _TILE_REGISTERS[block_m] - tiles - features
 
 
 def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling:
-    head_dim, value_dim = padded_dims(problem)
+    head_dim, value_dim = _dims(problem)
     stages = 2 if prefetch else 1
     tiles = tile_bytes(block_m, head_dim) + stages * tile_bytes(block_n, head_dim, value_dim)
     return Tiling(own=block_m, streamed=block_n, stages=stages, shared_bytes=tiles + _BARRIER_BYTES)
@@ -66,10 +80,12 @@ class Forward:
 
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         block_m, block_n = int(knobs["block_m"]), int(knobs["block_n"])
-        query_registers = padded_dims(problem)[0] // 4
+        head_dim, self._slice_width = dims = _dims(problem)
+        query_registers = head_dim // 4
         self._pass = Pass(
             problem,
             _tiling(problem, block_m, block_n, bool(knobs["prefetch"])),
+            dims,
             paired=knobs["schedule"] == "paired",
             base2=_needs_base2(problem.features),
             constants={
@@ -95,36 +111,45 @@ class Forward:
         run, gpu = self._pass, gpu_at(q.get_device())
         q_maps = TensorMaps(gpu, q, run.tiling.own, run.packed)
         k_maps = TensorMaps(gpu, k, run.tiling.streamed, run.packed)
-        v_maps = TensorMaps(gpu, v, run.tiling.streamed, run.packed)
         schedule, shape = run.schedule(gpu, call, q.shape[1]), pack_shape(call)
         scoring, scales = pack_scoring(call, run.base2), pack_head_scales(call)
         mask, mask_entries = call.mask, pack_mask(call.mask, call.mask_scale)
         sizes, strides = call.output_layout()
         dtype, needs_lse = output_dtype(call.q), call.needs_lse
-        out_rows = *strides[:3], sizes[3]
+        slices = [
+            (
+                index * self._slice_width * part.itemsize,
+                TensorMaps(gpu, part, run.tiling.streamed, run.packed),
+                (*strides[:3], part.shape[3]),
+            )
+            for index, part in enumerate(
+                v.split(self._slice_width, 3) if sizes[3] > self._slice_width else (v,)
+            )
+        ]
 
         def launch(tensors: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor | None]:
             q, k, v = tensors
             mask_tiles, _scanned = run.scan_mask(gpu, mask)
-            order, _counter = schedule.start(gpu)
             out = q.new_empty_strided(sizes, strides, dtype=dtype)
             lse = q.new_empty(sizes[:3], dtype=torch.float32) if needs_lse else None
-            run.function.launch(
-                gpu,
-                schedule.blocks,
-                run.threads,
-                q_maps[q.data_ptr()],
-                k_maps[k.data_ptr()],
-                v_maps[v.data_ptr()],
-                shape,
-                order,
-                scoring,
-                scales,
-                mask_entries,
-                mask_tiles,
-                ROWS.pack(out.data_ptr(), *out_rows),
-                POINTER(address(lse)),
-            )
+            for skipped, v_maps, out_layout in slices:
+                order, _counter = schedule.start(gpu)
+                run.function.launch(
+                    gpu,
+                    schedule.blocks,
+                    run.threads,
+                    q_maps[q.data_ptr()],
+                    k_maps[k.data_ptr()],
+                    v_maps[v.data_ptr() + skipped],
+                    shape,
+                    order,
+                    scoring,
+                    scales,
+                    mask_entries,
+                    mask_tiles,
+                    ROWS.pack(out.data_ptr() + skipped, *out_layout),
+                    POINTER(address(lse)),
+                )
             return out, lse
 
         return launch

@@ -16,22 +16,33 @@ from attnkit.dispatch.problem import Problem
 
 GROUP_ROWS = 64
 GROUP_THREADS = 128
+CHUNK = 64
 SCHEDULES = ("tiles", "paired")
+_WIDEST_RESULT = 256
 
 
 def is_fp8(dtype: str) -> bool:
     return dtype.startswith("float8")
 
 
+def _padded(dim: int) -> int:
+    step = 32 if dim <= _WIDEST_RESULT else 2 * CHUNK
+    return -(-dim // step) * step
+
+
 def padded_dims(problem: Problem) -> tuple[int, int]:
     """The 16-bit columns that the kernel computes with. TMA fills the extra ones with zeros."""
-    key_columns = 16 if is_fp8(problem.dtype) else 32
-    return -(-problem.head_dim // 32) * key_columns, -(-problem.value_dim // 32) * 32
+    return _padded(problem.head_dim) // (1 + is_fp8(problem.dtype)), _padded(problem.value_dim)
+
+
+def slice_width(columns: int) -> int:
+    """How many of a result's padded columns one launch sums. The others repeat its scores."""
+    return columns if columns <= _WIDEST_RESULT else columns // 2
 
 
 def tile_bytes(rows: int, *dims: int) -> int:
     """The shared memory of one tile for each of `dims`."""
-    return sum(rows * -(-dim // 64) * 128 for dim in dims)
+    return sum(rows * -(-dim // CHUNK) * 128 for dim in dims)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +80,7 @@ class Pass:
         self,
         problem: Problem,
         tiling: Tiling,
+        dims: tuple[int, int],
         *,
         paired: bool,
         base2: bool,
@@ -76,7 +88,7 @@ class Pass:
         structs: Sequence[Struct] = (),
     ) -> None:
         features = problem.features
-        head_dim, value_dim = padded_dims(problem)
+        head_dim, value_dim = dims
         self.tiling = tiling
         self.base2 = base2
         self.packed = "varlen" in features
@@ -101,7 +113,7 @@ class Pass:
                 **{f: f in features for f in ("softcap", "alibi", "mask", "float_mask", "dropout")},
                 **constants,
             },
-            matmul_widths=(tiling.streamed, head_dim, value_dim, 64),
+            matmul_widths=(tiling.streamed, *map(slice_width, dims), CHUNK),
             structs=(*STRUCTS, *structs),
         )
         self.function = Function(program, f"attnkit_{problem.op}", tiling.shared_bytes)

@@ -4,6 +4,7 @@ import struct
 
 POINTER = struct.Struct("P").pack
 FLOAT = struct.Struct("f").pack
+INT = struct.Struct("i").pack
 
 
 class Struct:

@@ -5,6 +5,7 @@
 //   queries   Q, dO      K, V       Q K^T   dO V^T   dQ += dS K
 //
 // "Head" tiles (Q, K) have kHeadDim columns and "value" tiles (V, dO) have kValueDim.
+// Registers hold kHeadSlice or kValueSlice columns of a gradient: a wider one takes two launches.
 #include "cuda/query_gradient.cuh"
 #include "cuda/tile_gradients.cuh"
 
@@ -24,6 +25,7 @@ struct Arguments {
   const RowScratch &scratch;
   const Rows &d_head, &d_value;
   float scale;
+  int slice;
 };
 
 using OwnHeadTile = SharedTile<Config::kOwnRows, Config::kHeadDim>;
@@ -137,9 +139,9 @@ public:
       if (steps > 0)
         accumulate(work, steps);
       if constexpr (Config::kScoreGradient)
-        store(work, d_head_, in_.scale, in_.d_head);
+        store<Config::kHeadDim>(work, d_head_, in_.scale, in_.d_head);
       if constexpr (Config::kValueGradient)
-        store(work, d_value_, in_.scoring.keep_factor, in_.d_value);
+        store<Config::kValueDim>(work, d_value_, in_.scoring.keep_factor, in_.d_value);
     });
     fused_.drain();
   }
@@ -197,7 +199,7 @@ private:
         recompute_weights(tile, rows_, scores);
       FOR_EACH_SCORE (half, slot)
         d_scores.at(half, slot) *= scores.at(half, slot);
-      if constexpr (Config::kMaskGradient)
+      if (Config::kMaskGradient && first_column<Config::kHeadDim>(d_head_) == 0)
         add_mask_gradient(tile, in_.d_mask, d_scores);
       if constexpr (Config::kSoftcap && !kSlopeFirst)
         FOR_EACH_SCORE (half, slot)
@@ -217,9 +219,9 @@ private:
     if constexpr (kPreviousQuery)
       fused_.start(partial);
     if constexpr (kValue)
-      start_matmul<Element, true>(d_value_, weights, sum_rows(value));
+      start_matmul<Element, true>(d_value_, weights, sliced_rows(value, d_value_));
     if constexpr (kScore)
-      start_matmul<Element, true>(d_head_, d_score_fragments, sum_rows(head));
+      start_matmul<Element, true>(d_head_, d_score_fragments, sliced_rows(head, d_head_));
     if constexpr (kPreviousQuery)
       fused_.finish<kScore + kValue>(partial, in_.scratch.d_query, previous_row_);
     if constexpr (Config::kFused) {
@@ -238,6 +240,12 @@ private:
   template <class Tile> DEVICE Operand<Tile, false> own_rows(const Tile &tile) const {
     return sum_columns(tile, group_ * kGroupRows);
   }
+  template <int kDim, int kColumns> DEVICE int first_column(const Accumulator<kColumns> &) const {
+    return kColumns < kDim ? in_.slice * kColumns : 0;
+  }
+  template <class Tile, class Sums> DEVICE auto sliced_rows(const Tile &tile, Sums &sums) const {
+    return sum_rows(tile, u32(first_column<Tile::kColumns>(sums)) / kChunk);
+  }
   DEVICE int own_row(const Work &work, int half) const {
     return work.first + group_ * kGroupRows + thread_row(half);
   }
@@ -252,14 +260,15 @@ private:
     }
   }
 
-  template <int kColumns>
+  template <int kDim, int kColumns>
   DEVICE void store(const Work &work, Accumulator<kColumns> &sums, float factor,
                     const Rows &to) const {
+    const int first = first_column<kDim>(sums);
     FOR_UNROLLED (half, 2) {
       const int row = own_row(work, half);
       store_row<Element>(sums, half, factor,
-                         to.at(work.tensor_batch(), work.head, work.own_start() + row),
-                         row < work.own_length() ? to.width : 0);
+                         to.at(work.tensor_batch(), work.head, work.own_start() + row) + first,
+                         row < work.own_length() ? to.width - first : 0);
     }
   }
 
@@ -267,8 +276,8 @@ private:
   Shared &shared_;
   const int group_;
   FusedGradient fused_;
-  Accumulator<Config::kHeadDim> d_head_;
-  Accumulator<Config::kValueDim> d_value_;
+  Accumulator<Config::kHeadSlice> d_head_;
+  Accumulator<Config::kValueSlice> d_value_;
   RowTerms rows_;
   i64 previous_row_;
   Cursor<1> own_at_;
@@ -280,10 +289,10 @@ extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void a
     PARAMETER TensorMap streamed_value, PARAMETER Shape shape, PARAMETER Schedule schedule,
     PARAMETER Scoring scoring, PARAMETER Mask mask, PARAMETER Mask d_mask,
     PARAMETER MaskTiles mask_tiles, PARAMETER RowScratch scratch, PARAMETER Rows d_head,
-    PARAMETER Rows d_value, float scale) {
+    PARAMETER Rows d_value, float scale, int slice) {
   const Arguments arguments{own_head, own_value, streamed_head, streamed_value, shape,
                             schedule, scoring,   mask,          d_mask,         mask_tiles,
-                            scratch,  d_head,    d_value,       scale};
+                            scratch,  d_head,    d_value,       scale,          slice};
   Shared &shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.queue.pipeline.init(1, 4 * kGroups);

@@ -65,7 +65,7 @@ extern "C" __global__ __launch_bounds__(256) void attnkit_backward_finish(Shape 
                                                                           Rows d_query,
                                                                           float scale) {
   Work work;
-  if (!locate_granule(shape, scratch, work))
+  if (!Config::kFused || !locate_granule(shape, scratch, work))
     return;
   const int first = work.first + threadIdx.x / kGroupThreads * kGroupRows;
   const i64 blocks = (work.scratch_row(shape, scratch, work.head) + first) / kGroupRows * kChunks;

@@ -14,6 +14,7 @@ DENSE = (
     (128, 128, "varlen causal q_offset dropout"),
     (192, 128, "mask float_mask mask_grad alibi"),
     (256, 256, "window sinks deterministic"),
+    (328, 328, "varlen causal q_offset"),
 )
 SERVING = (
     ("paged", 128, 128, "causal gqa varlen", ""),

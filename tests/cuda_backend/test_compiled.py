@@ -13,7 +13,7 @@ from tests.cuda_backend.compiling import assert_compiles_cleanly, faults, hopper
 pytest.importorskip("cuda.bindings.nvrtc")
 
 OPS = ("forward", "backward")
-DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512))
 FEATURES = (
     "causal window softcap",
     "causal alibi",
@@ -55,8 +55,8 @@ def test_each_switch_selects_another_kernel():
 @pytest.mark.parametrize("op", OPS)
 def test_every_claimed_size_has_a_variant(op):
     heaviest = "mask float_mask dropout softcap alibi"
-    for head_dim in range(8, 257, 24):
-        for value_dim in (8, head_dim, 256):
+    for head_dim in range(8, 513, 24):
+        for value_dim in (8, head_dim, 256, 512):
             for features in ("", heaviest, heaviest + " deterministic"):
                 assert backend.variants(hopper_problem(op, head_dim, value_dim, features))
 

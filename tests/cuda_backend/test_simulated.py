@@ -43,6 +43,13 @@ def test_dense_calls_on_the_paged_kernel(simulator, options):
     check_streamed("cuda", options, "cpu")
 
 
+@pytest.mark.parametrize("dims", [(264, 328), (64, 400), (400, 64)], ids=str)
+def test_a_wide_result_is_summed_in_slices(simulator, dims):
+    features = {"mask", "float_mask", "mask_grad"} if dims[0] > 64 else {"varlen", "gqa"}
+    sizes = {"head_dim": dims[0], "value_dim": dims[1], "shapes": (Shape(1, 70, 90),)}
+    check_case(Case(backend="cuda", op="backward", features=frozenset(features), **sizes))
+
+
 def test_a_mask_gradient_under_a_softcap(simulator):
     features = frozenset({"mask", "float_mask", "mask_grad", "softcap"})
     check_case(Case(backend="cuda", op="backward", features=features, shapes=SHAPES[:1]))

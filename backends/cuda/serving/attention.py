@@ -1,6 +1,5 @@
 """Specialises and launches paged attention and MLA decode, and the merge of their pieces."""
 
-import struct
 from dataclasses import asdict
 
 from torch import Tensor
@@ -13,12 +12,12 @@ from attnkit.backends.cuda.serving import arguments
 from attnkit.backends.cuda.serving.arguments import NOTE, RESULTS, SCHEDULE, STRUCTS
 from attnkit.backends.cuda.serving.layouts import NARROW_ROWS, Layout, layout_of
 from attnkit.backends.cuda.serving.schedules import Deal, Dealer
+from attnkit.backends.cuda.structs import INT
 from attnkit.dispatch.backend import Kernel, Knobs
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import MlaDecodeCall, PagedCall
 from attnkit.errors import KernelError
 
-_COUNT = struct.Struct("I").pack
 _MERGE_THREADS = 256
 _PIECES_PER_LANE, _MOST_SHARERS = 4, 16
 _FLAGS = ("softcap", "alibi", "alibi_sqrt", "scales", "kv_starts", "qq_bias", "prefix_ranges")
@@ -112,7 +111,7 @@ class _Attention:
             results,
         )
         if deal.notes:
-            sizes = _COUNT(per_note), _COUNT(sharers)
+            sizes = INT(per_note), INT(sharers)
             self._merge.launch(gpu, deal.notes * per_note, _MERGE_THREADS, batch, results, *sizes)
 
     def _results(
