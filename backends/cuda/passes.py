@@ -19,6 +19,7 @@ GROUP_THREADS = 128
 CHUNK = 64
 SCHEDULES = ("tiles", "paired")
 _WIDEST_RESULT = 256
+_LEAST_SECTION_WAVES = 2
 
 
 def is_fp8(dtype: str) -> bool:
@@ -93,7 +94,8 @@ class Pass:
         self.base2 = base2
         self.packed = "varlen" in features
         self._paired = paired
-        self._uneven = not features.isdisjoint(("causal", "window", "mask", "varlen"))
+        self._sorted = features.isdisjoint(("mask", "varlen"))
+        self._uneven = not (self._sorted and features.isdisjoint(("causal", "window")))
         self._streamed_row_bytes = 2 * (head_dim + value_dim)
         fp8 = is_fp8(problem.dtype)
         program = Program(
@@ -143,14 +145,19 @@ class Pass:
         if counted:
             streamed_rows = q_len * q_heads // heads if owns_keys else kv_len
             sharing = 1 if owns_keys else heads // kv_heads
-            section = _section(all_heads, sharing, streamed_rows * self._streamed_row_bytes, gpu)
+            streamed_bytes = streamed_rows * self._streamed_row_bytes
+            section = _section(all_heads, tiles, sharing, streamed_bytes, gpu)
+            # Dealing sorted tiles back and forth balances them as well, and needs no memset.
+            counted = section < all_heads or not self._sorted
         fields = all_heads, tiles, section, heads, self._paired
         return Schedule(min(count, gpu.units), counted, fields)
 
 
-def _section(heads: int, sharing: int, streamed_bytes: int, gpu: Gpu) -> int:
+def _section(heads: int, tiles: int, sharing: int, streamed_bytes: int, gpu: Gpu) -> int:
     """How many heads to interleave, where runs of `sharing` heads stream the same bytes."""
     # Each half of the L2 cache keeps its own copy of what both halves read.
-    fitting = max(gpu.l2_bytes // 3 // streamed_bytes, 1)
+    fitting = gpu.l2_bytes // 3 // streamed_bytes
+    # The last section's short tiles even out the finish only if there are enough of them.
+    fitting = max(fitting, -(-_LEAST_SECTION_WAVES * gpu.units // (tiles * sharing)), 1)
     runs = heads // sharing
     return -(-runs // -(-runs // fitting)) * sharing

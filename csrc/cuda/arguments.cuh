@@ -15,7 +15,7 @@ struct Shape {
 };
 
 struct Schedule {
-  int *counter; // starts at 0. Without one, blocks take every gridDim.x-th tile
+  int *counter; // starts at 0. Without one, tiles are dealt to the blocks back and forth
   TileOrder order;
   int heads_per_batch, paired;
 };

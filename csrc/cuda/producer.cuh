@@ -33,8 +33,9 @@ DEVICE void for_each_work(const Shape &shape, const Schedule &schedule, Visit vi
     if (second)
       continue;
     if (schedule.counter)
-      index = uniform(lane_index() == 0 ? atomicAdd(schedule.counter, 1) : 0);
-    index += gridDim.x;
+      index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(schedule.counter, 1) : 0);
+    else
+      index += 2 * (gridDim.x - u32(index) % gridDim.x) - 1;
   }
 }
 

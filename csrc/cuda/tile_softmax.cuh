@@ -11,18 +11,17 @@ public:
   template <int kColumns>
   DEVICE void weigh(Accumulator<kColumns> &scores, float unit, const float (&bias)[2]) {
     constexpr int kSlots = kColumns / 4;
-    float highest[2];
-    FOR_UNROLLED (half, 2) {
-      float partial[2] = {scores.at(half, 0), scores.at(half, 1)};
-      FOR_UNROLLED (i, kSlots - 2)
-        partial[i % 2] = fmaxf(partial[i % 2], scores.at(half, i + 2));
-      highest[half] = fmaxf(partial[0], partial[1]) * unit + bias[half];
+    raised_ = !bound_is_tight_ ||
+              outgrown(bound(scores, 0) * unit + bias[0], bound(scores, 1) * unit + bias[1]);
+    if (raised_) {
+      const float highest[2] = {peak(scores, 0) * unit + bias[0], peak(scores, 1) * unit + bias[1]};
+      raised_ = outgrown(highest[0], highest[1]);
+      if (raised_) {
+        FOR_UNROLLED (half, 2)
+          factors_[half] = rows_[half].raise(quad_max(highest[half]));
+        bound_is_tight_ = !outgrown(0.0f, 0.0f);
+      }
     }
-    raised_ = __any_sync(kAllLanes, (highest[0] > rows_[0].max + kHeadroom) |
-                                        (highest[1] > rows_[1].max + kHeadroom));
-    if (raised_)
-      FOR_UNROLLED (half, 2)
-        factors_[half] = rows_[half].raise(quad_max(highest[half]));
     FOR_UNROLLED (half, 2) {
       const float shift = bias[half] - rows_[half].base();
       FOR_UNROLLED (slot, kSlots) {
@@ -47,9 +46,29 @@ private:
   // Weights may reach 2^kHeadroom before the maximum moves, so most tiles rescale nothing.
   static constexpr float kHeadroom = 6.0f;
 
+  template <class Tile> DEVICE static float peak(Tile &scores, int half) {
+    float partial[2] = {scores.at(half, 0), scores.at(half, 1)};
+    FOR_UNROLLED (i, Tile::kSlots - 2)
+      partial[i % 2] = fmaxf(partial[i % 2], scores.at(half, i + 2));
+    return fmaxf(partial[0], partial[1]);
+  }
+  // The greater of the peak and zero, in half the instructions: positive floats sort as their
+  // bits do, and Hopper takes the maximum of three integers at once.
+  template <class Tile> DEVICE static float bound(Tile &scores, int half) {
+    int bits = 0;
+    FOR_UNROLLED (slot, Tile::kSlots)
+      bits = greater(bits, __float_as_int(scores.at(half, slot)));
+    return __int_as_float(bits);
+  }
+  DEVICE bool outgrown(float first, float second) const {
+    return __any_sync(kAllLanes,
+                      (first > rows_[0].max + kHeadroom) | (second > rows_[1].max + kHeadroom));
+  }
+
   SoftmaxRow rows_[2];
   float factors_[2];
   bool raised_;
+  bool bound_is_tight_ = false; // whether a score of zero would leave the maxima as they are
 };
 
 } // namespace attnkit

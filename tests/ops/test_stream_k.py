@@ -48,6 +48,6 @@ def test_any_diagonal_and_window(backend, options):
     ],
 )
 def test_hopper_shares_out_the_keys_of_few_queries(features, q_len, backend, schedule):
-    decision = decide(hopper_problem("forward", features=features, q_len=q_len, kv_heads=8))
+    decision = decide(hopper_problem("forward", features=features, q_len=q_len, batch=64))
     assert (decision.backend, decision.knobs["schedule"]) == (backend, schedule)
     assert ("kv_splits" in decision.knobs) == (backend == "triton")
