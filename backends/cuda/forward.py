@@ -33,7 +33,7 @@ from attnkit.dispatch.problem import Problem
 
 # What a thread has for tiles by `block_m`, once addresses and the softmax have had their share.
 _TILE_REGISTERS = {128: 204, 192: 132, 64: 204}
-_FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12, "softcap": 4}
+_FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12}
 _BARRIER_BYTES = 1024
 
 
@@ -81,7 +81,9 @@ class Forward:
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         block_m, block_n = int(knobs["block_m"]), int(knobs["block_n"])
         head_dim, self._slice_width = dims = _dims(problem)
-        query_registers = head_dim // 4
+        spare = _spare_registers(problem, block_m, block_n)
+        # A float mask's loads take whatever registers are free.
+        holds_queries = spare >= head_dim // 4 and "float_mask" not in problem.features
         self._pass = Pass(
             problem,
             _tiling(problem, block_m, block_n, bool(knobs["prefetch"])),
@@ -89,9 +91,8 @@ class Forward:
             paired=knobs["schedule"] == "paired",
             base2=_needs_base2(problem.features),
             constants={
-                "producer_registers": 32 if block_m == 192 else 24,
-                "query_in_registers": _spare_registers(problem, block_m, block_n)
-                >= query_registers,
+                "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 else 24,
+                "query_in_registers": holds_queries,
                 "scales": "scales" in problem.features,
             },
             structs=(HEAD_SCALES,),
