@@ -75,6 +75,18 @@ rules:
         - {head_dim: {max: 64}, value_dim: {max: 64}}
         - {dtype: float8_*, value_dim: {max: 128}}
     set: {block_m: 192}
+  - name: long plain calls read each key once for three warpgroups
+    when:
+      backend: cuda
+      op: forward
+      dtype: [float16, bfloat16]
+      head_dim: {above: 96, max: 128}
+      value_dim: {max: 128}
+      lacks: [window, mask, varlen, softcap, alibi, dropout]
+      q_len: {min: 4096}
+      kv_len: {min: 4096}
+      tiles_per_unit: {min: 12}
+    set: {block_m: 192}
 
   - name: large heads leave no room to fuse dQ
     when:

@@ -14,6 +14,7 @@ DENSE = (
     (128, 128, "varlen causal q_offset dropout"),
     (192, 128, "mask float_mask mask_grad alibi"),
     (256, 256, "window sinks deterministic"),
+    (80, 80, "varlen causal q_offset scales"),
     (328, 328, "varlen causal q_offset"),
 )
 SERVING = (
@@ -36,7 +37,8 @@ def exact(arguments):
 
 def run_dense(backend, head_dim, value_dim, features):
     dims = {"head_dim": head_dim, "value_dim": value_dim}
-    case = Case(backend=backend, op="backward", **dims, features=frozenset(features.split()))
+    kind = {"dtype": "float8_e4m3fn"} if "scales" in features else {"op": "backward"}
+    case = Case(backend=backend, **kind, **dims, features=frozenset(features.split()))
     for shape in DENSE_SHAPES:
         run_call(exact(make_arguments(case, shape, "cuda")))
 

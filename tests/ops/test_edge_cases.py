@@ -283,6 +283,19 @@ def test_fp8_error_does_not_grow_with_the_keys(backend):
     assert error(131072) <= 2 * error(4096) <= 0.1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_len", [1024, 32768])
+def test_fp8_keeps_the_many_faint_keys_beside_a_peak(backend, kv_len):
+    q, k, v = qkv(130, kv_len, dim=128)
+    # From row to row, the last key leads by 6 to 13.
+    q[..., 0], k[..., 0], k[:, :, -1] = torch.linspace(6, 13, 130, device=DEVICE), 0, 0
+    k[:, :, -1, 0] = 128**0.5
+    tensors = [tensor.to(torch.float8_e4m3fn) for tensor in (q, k, v + 1)]
+    skip_unless_claimed(backend, *tensors)
+    out, exact = attnkit.attention(*tensors, backend=backend), oracle(*tensors)[0]
+    assert ((out - exact).norm(dim=-1) / exact.norm(dim=-1)).max() <= 0.05
+
+
 def test_a_mask_changed_in_place_between_calls(backend):
     q, k, v = qkv(70, 140, heads=1)
     mask = torch.ones(70, 140, dtype=torch.bool, device=DEVICE).tril_()
