@@ -45,7 +45,7 @@ class _Probe(Workload):
 
 @dataclass(frozen=True)
 class FirstCall(_Probe):
-    """A new process's first call, the import of its compiler included."""
+    """A new process's first call, once attnkit and its policies are loaded."""
 
     cached: bool = False
 

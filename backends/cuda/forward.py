@@ -1,6 +1,5 @@
 """The variants of the forward kernel, and its launch."""
 
-from collections.abc import Callable
 from itertools import product
 
 import torch
@@ -16,7 +15,7 @@ from attnkit.backends.cuda.arguments import (
     pack_scoring,
     pack_shape,
 )
-from attnkit.backends.cuda.fp8 import Transpose, Widen, has_byte_weights, in_pairs
+from attnkit.backends.cuda.fp8 import Widen, in_pairs
 from attnkit.backends.cuda.passes import (
     SCHEDULES,
     Pass,
@@ -26,7 +25,7 @@ from attnkit.backends.cuda.passes import (
     slice_width,
     tile_bytes,
 )
-from attnkit.backends.cuda.runtime import Gpu, gpu_at
+from attnkit.backends.cuda.runtime import gpu_at
 from attnkit.backends.cuda.structs import POINTER
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import BoundForward, ForwardCall, output_dtype
@@ -45,10 +44,7 @@ def _dims(problem: Problem) -> tuple[int, int]:
 
 
 def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
-    sums = _dims(problem)[1] // 2
-    tiles = sums + block_n // 2 + block_n // 4
-    if has_byte_weights(problem):
-        tiles += sums - block_n // 8 - 4
+    tiles = _dims(problem)[1] // 2 + block_n // 2 + block_n // 4
     features = sum(_FEATURE_REGISTERS.get(feature, 0) for feature in problem.features)
     return _TILE_REGISTERS[block_m] - tiles - features
 
@@ -56,17 +52,13 @@ def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
 def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling:
     head_dim, value_dim = _dims(problem)
     stages = 2 if prefetch else 1
-    values = (value_dim, block_n // 2) if has_byte_weights(problem) else (block_n, value_dim)
-    stage = tile_bytes(block_n, head_dim) + tile_bytes(*values)
-    tiles = tile_bytes(block_m, head_dim) + stages * stage
+    tiles = tile_bytes(block_m, head_dim) + stages * tile_bytes(block_n, head_dim, value_dim)
     return Tiling(own=block_m, streamed=block_n, stages=stages, shared_bytes=tiles + _BARRIER_BYTES)
 
 
 def variants(problem: Problem) -> list[Knobs]:
     # A row of a mask tile must fit one word for each lane.
     widths = (128, 96, 80, 64, 32) if "mask" in problem.features else (128, 96, 80, 64, 176, 32)
-    if has_byte_weights(problem):
-        widths = (128, 96, 64, 32)
     return [
         {"block_m": block_m, "block_n": block_n, "prefetch": prefetch, "schedule": schedule}
         for prefetch, block_m, block_n in product((True, False), _TILE_REGISTERS, widths)
@@ -92,12 +84,6 @@ class Forward:
         spare = _spare_registers(problem, block_m, block_n)
         # A float mask's loads take whatever registers are free.
         holds_queries = spare >= head_dim // 4 and "float_mask" not in problem.features
-        self._bytes = has_byte_weights(problem)
-        self._copy_values: Callable[[Gpu, ForwardCall], Tensor] | None = None
-        if self._bytes:
-            self._copy_values = Transpose(problem, block_n, self._slice_width)
-        elif is_fp8(problem.dtype):
-            self._copy_values = Widen(problem)
         self._pass = Pass(
             problem,
             _tiling(problem, block_m, block_n, bool(knobs["prefetch"])),
@@ -110,17 +96,17 @@ class Forward:
                 "scales": "scales" in problem.features,
             },
             structs=(HEAD_SCALES,),
-            weights="float16" if self._copy_values and not self._bytes else None,
         )
+        self._widen = Widen(problem) if is_fp8(problem.dtype) else None
 
     def __call__(self, call: ForwardCall) -> tuple[Tensor, Tensor | None]:
         q, k, v = call.q, call.k, call.v
-        if self._copy_values:
-            q, k, v = in_pairs(q), in_pairs(k), self._copy_values(gpu_at(q.get_device()), call)
+        if self._widen:
+            q, k, v = in_pairs(q), in_pairs(k), self._widen(gpu_at(q.get_device()), v)
         return self._bind(call, q, k, v)((q, k, v))
 
     def bind(self, call: ForwardCall) -> BoundForward | None:
-        return None if self._copy_values else self._bind(call, call.q, call.k, call.v)
+        return None if self._widen else self._bind(call, call.q, call.k, call.v)
 
     def _bind(self, call: ForwardCall, q: Tensor, k: Tensor, v: Tensor) -> BoundForward:
         run, gpu = self._pass, gpu_at(q.get_device())
@@ -131,15 +117,15 @@ class Forward:
         mask, mask_entries = call.mask, pack_mask(call.mask, call.mask_scale)
         sizes, strides = call.output_layout()
         dtype, needs_lse = output_dtype(call.q), call.needs_lse
-        width = self._slice_width
-        box = (width, False) if self._bytes else (run.tiling.streamed, run.packed)
         slices = [
             (
-                2 * first,
-                TensorMaps(gpu, v[..., first : first + width] if sizes[3] > width else v, *box),
-                (*strides[:3], min(sizes[3] - first, width)),
+                index * self._slice_width * part.itemsize,
+                TensorMaps(gpu, part, run.tiling.streamed, run.packed),
+                (*strides[:3], part.shape[3]),
             )
-            for first in range(0, sizes[3], width)
+            for index, part in enumerate(
+                v.split(self._slice_width, 3) if sizes[3] > self._slice_width else (v,)
+            )
         ]
 
         def launch(tensors: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor | None]:

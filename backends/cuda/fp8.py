@@ -1,28 +1,21 @@
-"""How the forward kernel gets FP8 values. Q K always runs on the 8-bit tensor cores.
+"""What the forward kernel needs for FP8 inputs.
 
-P V does too for e4m3 values of up to 128 channels, with weights rounded to e4m3. Wider values leave
-no registers for a second set of sums, so they, like e5m2, are multiplied in float16.
+Q K runs on the 8-bit tensor cores. P V stays in float16: they add with 14 bits, which loses
+several percent of a long row's sum, and rounding P to 8 bits would drop its faint keys. Working
+round both, with sums and a maximum for each run of 1,024 keys, costs all that 8-bit P V gains.
 """
-
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from attnkit.backends.cuda.arguments import ROWS, STRUCTS, pack_rows, pack_shape, tile_count
+from attnkit.backends.cuda.arguments import ROWS, pack_rows
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.runtime import Function, Gpu
-from attnkit.backends.cuda.structs import INT, Struct
-from attnkit.dispatch.calls import ForwardCall
+from attnkit.backends.cuda.structs import Struct
 from attnkit.dispatch.problem import Problem
 
 _SHAPE = Struct("WidenShape", "batch:I heads:I rows:I")
 _THREADS = 256
-_ROW_PAIRS = 64
-
-
-def has_byte_weights(problem: Problem) -> bool:
-    return problem.dtype == "float8_e4m3fn" and problem.value_dim <= 128
 
 
 def in_pairs(tensor: Tensor) -> Tensor:
@@ -42,38 +35,13 @@ class Widen:
         )
         self._function = Function(program, "attnkit_widen")
 
-    def __call__(self, gpu: Gpu, call: ForwardCall) -> Tensor:
+    def __call__(self, gpu: Gpu, v: Tensor) -> Tensor:
         # A broadcast axis is copied once, and the others in the order that they are stored in.
-        stored = call.v[tuple(slice(None if stride else 1) for stride in call.v.stride())]
+        stored = v[tuple(slice(None if stride else 1) for stride in v.stride())]
         axes = (*sorted(range(3), key=stored.stride, reverse=True), 3)
-        wide = torch.empty_permuted(stored.shape, axes, dtype=torch.float16, device=stored.device)
+        wide = torch.empty_permuted(stored.shape, axes, dtype=torch.float16, device=v.device)
         source, target = in_pairs(stored).permute(axes), wide.permute(axes)
         blocks = -(-wide.numel() // (16 * _THREADS))
         parameters = pack_rows(source), pack_rows(target), _SHAPE.pack(*target.shape[:3])
         self._function.launch(gpu, blocks, _THREADS, *parameters)
-        return wide.expand(call.v.shape)
-
-
-class Transpose:
-    """The pass that copies V to `(B, Hk, tiles * channels, 128)` bytes, a tile's keys in a row."""
-
-    def __init__(self, problem: Problem, keys: int, channels: int) -> None:
-        packed = "varlen" in problem.features
-        program = Program(
-            path="cuda/transpose.cu",
-            dtype=problem.dtype,
-            constants={"value_dim": channels, "keys": keys, "packed": packed, "owns_keys": True},
-            structs=STRUCTS,
-        )
-        self._function = Function(program, "attnkit_transpose")
-        self._keys, self._channels = keys, channels
-
-    def __call__(self, gpu: Gpu, call: ForwardCall) -> Tensor:
-        v = call.v
-        batch, heads = (v.shape[axis] if v.stride(axis) else 1 for axis in range(2))
-        stored, tiles = in_pairs(v[:batch, :heads]), tile_count(call, v.shape[2], self._keys)
-        turned = stored.new_empty((batch, heads, tiles * self._channels, _ROW_PAIRS))
-        shape = pack_shape(replace(call, q=stored, k=stored))
-        parameters = shape, pack_rows(stored), pack_rows(turned), INT(tiles)
-        self._function.launch(gpu, batch * heads * tiles, self._channels, *parameters)
-        return turned.expand(*v.shape[:2], -1, -1)
+        return wide.expand(v.shape)

@@ -87,7 +87,6 @@ class Pass:
         base2: bool,
         constants: Mapping[str, int | bool],
         structs: Sequence[Struct] = (),
-        weights: str | None = None,
     ) -> None:
         features = problem.features
         head_dim, value_dim = dims
@@ -101,7 +100,7 @@ class Pass:
         fp8 = is_fp8(problem.dtype)
         program = Program(
             path=f"cuda/{problem.op}.cu",
-            dtype=weights or problem.dtype,
+            dtype="float16" if fp8 else problem.dtype,
             formats={"dotted": problem.dtype, "output": "bfloat16" if fp8 else problem.dtype},
             constants={
                 "head_dim": head_dim,

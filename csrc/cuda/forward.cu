@@ -1,6 +1,5 @@
 // The forward pass: a persistent block with one warp that loads and up to three warpgroups that
 // compute 64 query rows each. A tile's softmax overlaps the previous tile's P V.
-#include "cuda/formats.cuh"
 #include "cuda/head_scales.cuh"
 #include "cuda/tile_scores.cuh"
 #include "cuda/tile_softmax.cuh"
@@ -11,15 +10,6 @@ namespace attnkit {
 using Dotted = Config::Dotted;
 using Element = Config::Element;
 constexpr int kGroups = Config::kOwnRows / kGroupRows, kStages = Config::kStages;
-
-// With 8-bit weights, V comes from transpose.cu. The tensor cores then add with 14 bits, and a
-// weight below 2^-16 of the largest is lost, so each run of keys has sums and a maximum of its own.
-constexpr bool kByteWeights = kBytesOf<Element> == 1;
-constexpr int kRunSteps = 1024 / Config::kStreamedRows;
-constexpr int kWeightColumns = Config::kStreamedRows * kBytesOf<Element> / 2;
-using ValueTile = SharedTile<kByteWeights ? Config::kValueDim : Config::kStreamedRows,
-                             kByteWeights ? kWeightColumns : Config::kValueDim>;
-using Softmax = TileSoftmax<kByteWeights>;
 
 struct Arguments {
   const TensorMap &q, &k, &v;
@@ -36,7 +26,7 @@ struct Arguments {
 struct Shared {
   SharedTile<Config::kOwnRows, Config::kHeadDim> q;
   SharedTile<Config::kStreamedRows, Config::kHeadDim> k[kStages];
-  ValueTile v[kStages];
+  SharedTile<Config::kStreamedRows, Config::kValueDim> v[kStages];
   Step steps[kStages];
   WorkQueue<Work> queue;
   Pipeline<1> q_pipeline;
@@ -93,13 +83,7 @@ private:
     Barrier &full = shared_.v_pipeline.acquire(v_at_);
     if (elect_one()) {
       full.arrive_expecting(sizeof(shared_.v[0]));
-      ValueTile &tile = shared_.v[v_at_.stage()];
-      if constexpr (kByteWeights) {
-        const int row = work.key_slot(first, Config::kStreamedRows) * Config::kValueDim;
-        in_.v.load(&tile, full, 0, row, kv_head, work.tensor_batch());
-      } else {
-        load_key_rows(tile, in_.v, full, work, kv_head, first);
-      }
+      load_key_rows(shared_.v[v_at_.stage()], in_.v, full, work, kv_head, first);
     }
     v_at_.advance();
   }
@@ -120,7 +104,7 @@ public:
     shared_.queue.drain([&](const Work &work, int steps) {
       Output out;
       out.clear();
-      Softmax softmax;
+      TileSoftmax softmax;
       if (steps > 0)
         attend(work, steps, softmax, out);
       store(work, softmax, out);
@@ -129,33 +113,18 @@ public:
 
 private:
   using Output = Accumulator<Config::kValueDim>;
-  using Weights = Fragments<Element, kWeightColumns>;
+  using Weights = Fragments<Element, Config::kStreamedRows>;
 
-  DEVICE void attend(const Work &work, int steps, Softmax &softmax, Output &out) {
+  DEVICE void attend(const Work &work, int steps, TileSoftmax &softmax, Output &out) {
+    Weights weights;
     if constexpr (Config::kScales)
       dot_factor_ = in_.scales.of_dots(work.batch, kv_head(work));
     take_q();
-    if constexpr (kByteWeights) {
-#pragma unroll 1
-      for (int left = steps; left > 0; left -= kRunSteps) {
-        Output values;
-        values.clear();
-        Softmax part;
-        attend_run(work, lesser(left, kRunSteps), left <= kRunSteps, part, values);
-        softmax.absorb(part, values, out);
-      }
-    } else {
-      attend_run(work, steps, true, softmax, out);
-    }
-  }
-
-  DEVICE void attend_run(const Work &work, int steps, bool last, Softmax &softmax, Output &out) {
-    Weights weights;
     {
       ScoreTile scores;
       start_scores(scores);
       turns_.pass();
-      weigh<0>(work, last && steps == 1, softmax, scores);
+      weigh<0>(work, steps == 1, softmax, scores);
       weights.round_from(scores);
     }
 #pragma unroll 1
@@ -164,7 +133,7 @@ private:
       start_scores(scores);
       start_values(out, weights);
       turns_.pass();
-      weigh<1>(work, last && left == 1, softmax, scores);
+      weigh<1>(work, left == 1, softmax, scores);
       finish_values(out);
       weights.round_from(scores);
       softmax.rescale(out);
@@ -196,7 +165,7 @@ private:
   }
 
   template <int kPending>
-  DEVICE void weigh(const Work &work, bool last, Softmax &softmax, ScoreTile &scores) {
+  DEVICE void weigh(const Work &work, bool last, TileSoftmax &softmax, ScoreTile &scores) {
     TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[k_at_.stage()],
                     group_);
     finish_matmuls<kPending>(scores);
@@ -223,8 +192,7 @@ private:
 
   DEVICE void start_values(Output &out, Weights &weights) {
     shared_.v_pipeline.wait(v_at_);
-    start_matmul<Element, true>(out, weights,
-                                Operand<ValueTile, !kByteWeights>(shared_.v[v_at_.stage()]));
+    start_matmul<Element, true>(out, weights, sum_rows(shared_.v[v_at_.stage()]));
   }
   DEVICE void finish_values(Output &out) {
     finish_matmuls<0>(out);
@@ -232,7 +200,7 @@ private:
     v_at_.advance();
   }
 
-  DEVICE void store(const Work &work, Softmax &softmax, Output &out) const {
+  DEVICE void store(const Work &work, TileSoftmax &softmax, Output &out) const {
     const bool has_sink = in_.scoring.sinks && work.in_sequence(in_.shape);
     const float sink = has_sink ? in_.scoring.sinks[work.head] : -infinity();
     const int batch = work.tensor_batch(), head = work.head;

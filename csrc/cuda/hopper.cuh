@@ -34,15 +34,6 @@ struct BFloat16 {
 
 // An 8-bit float. float16 holds each of its values exactly.
 template <bool kE5m2> struct Float8 {
-  DEVICE static u32 pack(float a, float b, float c, float d) {
-    static_assert(!kE5m2);
-    u32 bytes;
-    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
-        : "=r"(bytes)
-        : "f"(a), "f"(b), "f"(c), "f"(d));
-    return bytes;
-  }
   // Four bytes as two float16 pairs.
   DEVICE static uint2 widen(u32 bytes) {
     uint2 pairs;

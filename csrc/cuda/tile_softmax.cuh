@@ -5,7 +5,7 @@
 
 namespace attnkit {
 
-template <bool kByteWeights = false> class TileSoftmax {
+class TileSoftmax {
 public:
   // Turns scores into unnormalised weights. Each row's scores are `scores * unit + bias` in base 2.
   template <int kColumns>
@@ -18,7 +18,7 @@ public:
       raised_ = outgrown(highest[0], highest[1]);
       if (raised_) {
         FOR_UNROLLED (half, 2)
-          factors_[half] = rows_[half].raise(quad_max(highest[half]) - kLift);
+          factors_[half] = rows_[half].raise(quad_max(highest[half]));
         bound_is_tight_ = !outgrown(0.0f, 0.0f);
       }
     }
@@ -37,19 +37,6 @@ public:
       values.scale_rows(factors_);
   }
 
-  // Adds the `values` that `part` weighed to the `sums` that this softmax stands for.
-  template <int kColumns>
-  DEVICE void absorb(const TileSoftmax &part, Accumulator<kColumns> &values,
-                     Accumulator<kColumns> &sums) {
-    FOR_UNROLLED (half, 2) {
-      const SoftmaxRow &row = part.rows_[half];
-      const float own = rows_[half].raise(row.max), other = fast_exp2(row.max - rows_[half].base());
-      rows_[half].sum += row.sum * other;
-      FOR_UNROLLED (slot, kColumns / 4)
-        sums.at(half, slot) = sums.at(half, slot) * own + values.at(half, slot) * other;
-    }
-  }
-
   DEVICE RowResult finish(int half, float sink) {
     rows_[half].sum = quad_sum(rows_[half].sum);
     return rows_[half].finish(sink);
@@ -57,8 +44,7 @@ public:
 
 private:
   // Weights may reach 2^kHeadroom before the maximum moves, so most tiles rescale nothing.
-  // In e4m3 a new maximum weighs 2^kLift, so that faint keys stay in range. Its top is 2^8.8.
-  static constexpr float kHeadroom = kByteWeights ? 8.8f : 6.0f, kLift = kByteWeights ? 6.0f : 0.0f;
+  static constexpr float kHeadroom = 6.0f;
 
   template <class Tile> DEVICE static float peak(Tile &scores, int half) {
     float partial[2] = {scores.at(half, 0), scores.at(half, 1)};

@@ -92,13 +92,6 @@ template <class Element, int kColumns> struct Fragments {
     FOR_UNROLLED (i, kColumns / 4)
       pairs[i / 4][i % 4] = Element::pack(from.values[2 * i], from.values[2 * i + 1]);
   }
-  // To 8-bit elements. Their order is that of the slots, which the other operand must match.
-  DEVICE void round_from(const Accumulator<2 * kColumns> &from) {
-    FOR_UNROLLED (i, kColumns / 4) {
-      const float *x = from.values + i / 2 * 8 + i % 2 * 2;
-      pairs[i / 4][i % 4] = Element::pack(x[0], x[1], x[4], x[5]);
-    }
-  }
   template <class Tile> DEVICE void load(const Tile &tile, int first_row) {
     FOR_UNROLLED (step, kSteps)
       load_matrices(pairs[step], address(tile, first_row, step));

@@ -23,11 +23,6 @@ struct Work {
     return !Config::kPacked || Segments{nullptr, shape.batch}.is_sequence(segment);
   }
 
-  // The number of the tile that starts at `key`, among the slots of a packed axis.
-  DEVICE int key_slot(u32 key, u32 tile) const {
-    return key / tile + (Config::kPacked ? k_start / tile + segment : 0);
-  }
-
   // Where the sequence's first row is in a RowScratch.
   DEVICE i64 scratch_row(const Shape &shape, const RowScratch &scratch, int query_head) const {
     const int start = Config::kPacked ? (q_start / scratch.granule + segment) * scratch.granule : 0;

@@ -50,21 +50,6 @@ def test_a_wide_result_is_summed_in_slices(simulator, dims):
     check_case(Case(backend="cuda", op="backward", features=frozenset(features), **sizes))
 
 
-@pytest.mark.parametrize(
-    ("dim", "features", "shape", "block_n"),
-    [
-        (128, "scales gqa lse sinks", Shape(1, 20, 1100), 128),
-        (80, "varlen causal q_offset", Shape(1, 70, 200), 96),
-        (16, "mask window", Shape(2, 70, 100), 32),
-    ],
-)
-def test_fp8_weights(simulator, dim, features, shape, block_n):
-    sizes = {"head_dim": dim, "value_dim": dim, "shapes": (shape,), "knobs": {"block_n": block_n}}
-    check_case(
-        Case(backend="cuda", dtype="float8_e4m3fn", features=frozenset(features.split()), **sizes)
-    )
-
-
 def test_a_mask_gradient_under_a_softcap(simulator):
     features = frozenset({"mask", "float_mask", "mask_grad", "softcap"})
     check_case(Case(backend="cuda", op="backward", features=features, shapes=SHAPES[:1]))

@@ -1,5 +1,6 @@
 """Huge sizes, streams, threads and captured graphs."""
 
+import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
@@ -248,6 +249,7 @@ def test_falling_back_to_the_last_resort_warns_once(caplog):
 @every_backend
 def test_training_memory_is_linear_in_length(backend):
     def peak(length):
+        gc.collect()  # An earlier test's tensors, freed midway, would lower the peak.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         q, k, v = qkv(length, length, heads=4)

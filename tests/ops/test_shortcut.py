@@ -123,6 +123,20 @@ def check_repeated_steps(backend, **options):
         check_call(q, k, v, d_out, causal=True, backend=backend)
 
 
+def test_a_step_leaves_no_cycle_that_holds_its_tensors():
+    gc.disable()
+    try:
+        for _ in range(2):
+            leaves = [normal(1, 2, 6, 64, grad=True) for _ in "qkv"]
+            out = attnkit.attention(*leaves, causal=True)
+            torch.autograd.grad(out, leaves, out)
+            references = [weakref.ref(x) for x in (*leaves, out)]
+            del leaves, out
+        assert not any(reference() for reference in references)
+    finally:
+        gc.enable()
+
+
 @every_backend
 def test_a_repeated_step_follows_its_own_tensors(backend):
     check_repeated_steps(backend)

@@ -50,7 +50,7 @@ public:
     if constexpr (Config::kLatent)
       q_latent.load(rows_of(in_.sources.q_latent), slice() * kChannels, factors);
     const RowScores rows(in_.batch, in_.options, work, line);
-    TileSoftmax<> softmax;
+    TileSoftmax softmax;
     Output out;
     out.clear();
 

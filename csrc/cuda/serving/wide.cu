@@ -90,7 +90,7 @@ public:
 private:
   struct Progress {
     RowScores rows;
-    TileSoftmax<> softmax;
+    TileSoftmax softmax;
     int key, steps_left;
   };
 

@@ -33,17 +33,6 @@ template <bool kE5m2> struct Float8 {
     const float size = (bits & 0x7f) == 0x7f ? __builtin_nanf("") : Float16::widen(bits % 128 << 7);
     return bits & 0x80 ? -256 * size : 256 * size;
   }
-  static u32 round(float x) {
-    if (x != x)
-      return 0x7f;
-    const float size = __builtin_fminf(__builtin_fabsf(x), 448);
-    const int exponent = __builtin_ilogbf(__builtin_fmaxf(size, 0x1p-6f));
-    const int steps = __builtin_rintf(__builtin_ldexpf(size, 3 - exponent));
-    return (x < 0) << 7 | (exponent + 6) * 8 + steps;
-  }
-  static u32 pack(float a, float b, float c, float d) {
-    return round(a) | round(b) << 8 | round(c) << 16 | round(d) << 24;
-  }
   static uint2 widen(u32 bytes) {
     return {Float16::pack(value(bytes), value(bytes >> 8)),
             Float16::pack(value(bytes >> 16), value(bytes >> 24))};
