@@ -1,7 +1,6 @@
 """A policy, once read."""
 
 from dataclasses import dataclass
-from typing import Self
 from weakref import WeakValueDictionary
 
 from attnkit.policy.conditions import Condition, Facts, all_hold
@@ -57,10 +56,12 @@ class Policy:
     name: str
     rules: tuple[Rule, ...]
 
-    def __new__(cls, **fields: object) -> Self:
-        policy = super().__new__(cls)
-        policies_by_id[id(policy)] = policy
-        return policy
+    def __post_init__(self) -> None:
+        policies_by_id[id(self)] = self
+
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        vars(self).update(fields)
+        self.__post_init__()
 
     def __repr__(self) -> str:
         return f"<Policy {self.name!r} with {len(self.rules)} rules>"

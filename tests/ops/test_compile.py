@@ -1,5 +1,6 @@
 """torch.compile, torch.export and the operators behind them."""
 
+import copy
 import subprocess
 import sys
 
@@ -177,6 +178,7 @@ def test_steering_arguments_reach_the_dispatcher(spy, tmp_path):
         path = tmp_path / f"{size}.yaml"
         for steering in (
             {"policy": attnkit.load_policy(path)},
+            {"policy": copy.copy(attnkit.load_policy(path))},
             {"policy": path},
             {"backend": "spy", "knobs": {"block_m": size}},
         ):
