@@ -44,6 +44,10 @@ rules:
     when: {backend: cuda, op: paged, head_dim: {above: 128}}
     set: {block_n: 64}
 
+  - name: a bias among new tokens over FP8 pages leaves no registers for long tiles
+    when: {backend: cuda, op: paged, has: qq_bias, kv_dtype: float8_*}
+    set: {block_n: 64}
+
   - name: prefill
     when: {backend: cuda, op: paged}
     set: {block_m: 128, block_n: 128, schedule: tiles}

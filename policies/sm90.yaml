@@ -1,7 +1,7 @@
 version: 1
 description: Defaults for NVIDIA Hopper. Measured on an H100.
 rules:
-  - name: a few queries over many keys need the keys split, which triton does best in small batches and alone with these
+  - name: a few queries need their many keys split, which triton does for small batches and for any option
     when:
       arch: sm90
       op: forward
@@ -53,6 +53,7 @@ rules:
       backend: cuda
       op: forward
       value_dim: {max: 128}
+      lacks: float_mask
       q_len: {min: 512}
       tiles_per_unit: {min: 2, max: 2.75}
     set: {block_m: 192}

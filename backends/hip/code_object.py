@@ -25,7 +25,7 @@ class Resources:
     scalar_registers: int
     lds_bytes: int
     scratch_bytes: int
-    """For each lane. Anything but 0 means that registers spill to memory."""
+    """For each lane. Registers spill there, unless the compiler left the slot unused."""
     waves_per_simd: int
     """As far as registers and LDS allow."""
 

@@ -13,6 +13,7 @@ import pytest
 
 import attnkit
 from attnkit.backends.hip import backend
+from attnkit.backends.hip.building import spills
 from attnkit.backends.hip.chips import ARCHS, FP8, NATIVE_FP8
 from attnkit.backends.hip.emulator import recording
 from attnkit.dispatch.device import describe_device
@@ -105,7 +106,7 @@ def test_case(arch, case, request, monkeypatch):
     if splits := case.knobs.get("kv_splits"):
         assert ("attnkit_merge" in kernels) == (splits > 1)
     for run in runs:
-        assert not run.code.resources.scratch_bytes, run.code.name
+        assert not spills(run.code), run.code.name
         assert not run.conflict_cycles, run.code.name
 
 
