@@ -115,8 +115,8 @@ def run(
 
 def _forward(checked: Checked, kernel: Kernel, call: ForwardCall) -> Any:
     bound = checked.bound.get(kernel)
-    if bound is None and hasattr(kernel, "bind") and (bound := kernel.bind(call)):
+    if bound is None and hasattr(kernel, "bind") and (prepared := kernel.bind(call)):
         checked.bound.clear()
-        checked.bound[kernel] = bound
+        bound = checked.bound[kernel] = prepared
     q = call.q
     return launch(bound, (q, call.k, call.v), q) if bound else launch(kernel, call, q)
