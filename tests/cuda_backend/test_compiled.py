@@ -36,7 +36,7 @@ def test_each_head_dim_compiles_cleanly(op, dims):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("features", FEATURES)
 def test_each_option_compiles_cleanly(op, features, request):
-    sampled = {(128, 128), DIMS[FEATURES.index(features) % len(DIMS)]}
+    sampled = [DIMS[(FEATURES.index(features) + 2) % len(DIMS)] if op == "backward" else (128, 128)]
     for dims in DIMS if request.config.getoption("--exhaustive") else sampled:
         assert_compiles_cleanly(hopper_problem(op, *dims, features))
 

@@ -78,7 +78,7 @@ def test_cached_equals_fresh_across_thresholds_and_policy_changes(
             fields = {name: near(rng, EDGES) for name in ("batch", "q_len", "kv_len")}
             fields |= {"has": rng.choice(([], ["causal"])), "head_dim": rng.choice((64, 128))}
             varied = rng.choice(("batch", "q_len", "kv_len"))
-            sizes = [edge + step for edge in EDGES for step in (-1, 0, 1)]
+            sizes = [edge + step for edge in EDGES for step in range(-3, 4) if edge > -step]
             with attnkit.use_policy(scope) if scope else nullcontext():
                 for size in rng.sample(sizes, len(sizes)):
                     call = problem(**fields | {varied: size})

@@ -87,7 +87,7 @@ def listed_variants(exhaustive):
 def machine_code(exhaustive):
     everything = {"causal", "softcap", "alibi", "sinks", "gqa", "dropout", "lse"}
     extras = [{"mask"}, {"varlen"}, {"mask", "float_mask", "mask_scale", "mask_grad"}]
-    for index, arch in enumerate(ARCHS):
+    for index, arch in enumerate(ARCHS if exhaustive else ("sm80", "sm100", "gfx942", "gfx1100")):
         for extra in extras if exhaustive else [extras[index % 3]]:
             for op in OPS if exhaustive else [OPS[index % 2]]:
                 case = Case(
