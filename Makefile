@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.hip' -o -name '*.cpp')
 
+# Bytecode is written on first import and not at install, so the tests' many processes need it kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format
 
 demo: $(INSTALLED)

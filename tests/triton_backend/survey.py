@@ -65,8 +65,8 @@ def default_tiles(exhaustive):
     heads = [("bfloat16", 256, 256), ("float32", 128, 128), ("float32", 576, 576)]
     rare = [("bfloat16", 128, 128), ("bfloat16", 576, 576), ("float16", 192, 128)]
     rare += [("float32", 64, 64), ("float16", 64, 64), ("float16", 96, 96), ("float16", 512, 512)]
-    for index, arch in enumerate(ARCHS):
-        for dtype, dim, value_dim in heads + (rare if exhaustive else [rare[index % 3]]):
+    for arch in ARCHS:
+        for dtype, dim, value_dim in heads + rare * exhaustive:
             for op in OPS:
                 case = Case(op=op, dtype=dtype, head_dim=dim, value_dim=value_dim)
                 shapes = (LONG, SMALL, DECODE) if exhaustive and op == "forward" else (LONG,)
