@@ -21,7 +21,7 @@ from attnkit.backends.cuda.arguments import (
 )
 from attnkit.backends.cuda.backward_passes import pass_shapes
 from attnkit.backends.cuda.compiler import Program
-from attnkit.backends.cuda.passes import Pass, Schedule, padded_dims, slice_width
+from attnkit.backends.cuda.passes import CHUNK, Pass, Schedule, padded_dims, slice_width
 from attnkit.backends.cuda.runtime import Function, Gpu, gpu_at
 from attnkit.backends.cuda.structs import FLOAT, INT, POINTER
 from attnkit.dispatch.backend import Knobs
@@ -57,7 +57,7 @@ class Backward:
         self._fused = shapes[0].fused
         self._slices = [shape.slices for shape in shapes]
         self._mask_gradient = "mask_grad" in features
-        self._sum_bytes = -(-head_dim // 64) * 64 * 4 * self._fused
+        self._sum_bytes = -(-head_dim // CHUNK) * CHUNK * 4 * self._fused
         self._granule = math.lcm(*(s.tiling.streamed for s in shapes if s.tiling.owns_keys))
         self._base2 = not features.isdisjoint(("alibi", "float_mask", "nonpositive_scale"))
         self._passes = [
@@ -77,6 +77,7 @@ class Backward:
                     "staged_sums": shape.staged_sums,
                     "producer_registers": shape.producer_registers,
                 },
+                widths=(slice_width(head_dim), slice_width(value_dim), CHUNK),
             )
             for shape in shapes
         ]

@@ -17,6 +17,7 @@ from attnkit.backends.cuda.arguments import (
 )
 from attnkit.backends.cuda.fp8 import Widen, in_pairs
 from attnkit.backends.cuda.passes import (
+    CHUNK,
     SCHEDULES,
     Pass,
     Tiling,
@@ -43,14 +44,24 @@ def _dims(problem: Problem) -> tuple[int, int]:
     return head_dim, slice_width(value_dim)
 
 
+def _has_ones(problem: Problem) -> bool:
+    """Whether P V adds up the weights too. It pays where FP8 leaves the tensor cores waiting."""
+    fits = _dims(problem)[1] in (CHUNK, 2 * CHUNK)
+    return is_fp8(problem.dtype) and fits and "dropout" not in problem.features
+
+
+def _result_width(problem: Problem) -> int:
+    return _dims(problem)[1] + 8 * _has_ones(problem)
+
+
 def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
-    tiles = _dims(problem)[1] // 2 + block_n // 2 + block_n // 4
+    tiles = _result_width(problem) // 2 + block_n // 2 + block_n // 4
     features = sum(_FEATURE_REGISTERS.get(feature, 0) for feature in problem.features)
     return _TILE_REGISTERS[block_m] - tiles - features
 
 
 def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling:
-    head_dim, value_dim = _dims(problem)
+    head_dim, value_dim = _dims(problem)[0], _result_width(problem)
     stages = 2 if prefetch else 1
     tiles = tile_bytes(block_m, head_dim) + stages * tile_bytes(block_n, head_dim, value_dim)
     return Tiling(own=block_m, streamed=block_n, stages=stages, shared_bytes=tiles + _BARRIER_BYTES)
@@ -94,7 +105,9 @@ class Forward:
                 "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 else 24,
                 "query_in_registers": holds_queries,
                 "scales": "scales" in problem.features,
+                "ones": _has_ones(problem),
             },
+            widths=(_result_width(problem),),
             structs=(HEAD_SCALES,),
         )
         self._widen = Widen(problem) if is_fp8(problem.dtype) else None

@@ -1,6 +1,6 @@
 """What the forward kernel needs for FP8 inputs.
 
-Q K runs on the 8-bit tensor cores. P V stays in float16: they add with 14 bits, which loses
+Q K runs on the 8-bit tensor cores. P V is in bfloat16: they add with 14 bits, which loses
 several percent of a long row's sum, and rounding P to 8 bits would drop its faint keys. Working
 round both, with sums and a maximum for each run of 1,024 keys, costs all that 8-bit P V gains.
 """
@@ -24,7 +24,7 @@ def in_pairs(tensor: Tensor) -> Tensor:
 
 
 class Widen:
-    """The pass that copies V to float16."""
+    """The pass that copies V to bfloat16."""
 
     def __init__(self, problem: Problem) -> None:
         program = Program(
@@ -39,7 +39,7 @@ class Widen:
         # A broadcast axis is copied once, and the others in the order that they are stored in.
         stored = v[tuple(slice(None if stride else 1) for stride in v.stride())]
         axes = (*sorted(range(3), key=stored.stride, reverse=True), 3)
-        wide = torch.empty_permuted(stored.shape, axes, dtype=torch.float16, device=v.device)
+        wide = torch.empty_permuted(stored.shape, axes, dtype=torch.bfloat16, device=v.device)
         source, target = in_pairs(stored).permute(axes), wide.permute(axes)
         blocks = -(-wide.numel() // (16 * _THREADS))
         parameters = pack_rows(source), pack_rows(target), _SHAPE.pack(*target.shape[:3])

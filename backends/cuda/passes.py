@@ -75,7 +75,10 @@ class Schedule(NamedTuple):
 
 
 class Pass:
-    """One launch of a persistent kernel, and the mask scan before it."""
+    """One launch of a persistent kernel, and the mask scan before it.
+
+    `widths` are the columns of its matmuls' results, apart from the scores.
+    """
 
     def __init__(
         self,
@@ -86,6 +89,7 @@ class Pass:
         paired: bool,
         base2: bool,
         constants: Mapping[str, int | bool],
+        widths: Sequence[int],
         structs: Sequence[Struct] = (),
     ) -> None:
         features = problem.features
@@ -97,11 +101,10 @@ class Pass:
         self._sorted = features.isdisjoint(("mask", "varlen"))
         self._uneven = not (self._sorted and features.isdisjoint(("causal", "window")))
         self._streamed_row_bytes = 2 * (head_dim + value_dim)
-        fp8 = is_fp8(problem.dtype)
         program = Program(
             path=f"cuda/{problem.op}.cu",
-            dtype="float16" if fp8 else problem.dtype,
-            formats={"dotted": problem.dtype, "output": "bfloat16" if fp8 else problem.dtype},
+            dtype="bfloat16" if is_fp8(problem.dtype) else problem.dtype,
+            formats={"dotted": problem.dtype},
             constants={
                 "head_dim": head_dim,
                 "value_dim": value_dim,
@@ -115,7 +118,7 @@ class Pass:
                 **{f: f in features for f in ("softcap", "alibi", "mask", "float_mask", "dropout")},
                 **constants,
             },
-            matmul_widths=(tiling.streamed, *map(slice_width, dims), CHUNK),
+            matmul_widths=(tiling.streamed, *widths),
             structs=(*STRUCTS, *structs),
         )
         self.function = Function(program, f"attnkit_{problem.op}", tiling.shared_bytes)

@@ -1,5 +1,5 @@
 // The forward pass: a persistent block with one warp that loads and up to three warpgroups that
-// compute 64 query rows each. A tile's softmax overlaps the previous tile's P V.
+// compute 64 query rows each. One warpgroup's softmax runs beside the others' matmuls.
 #include "cuda/head_scales.cuh"
 #include "cuda/tile_scores.cuh"
 #include "cuda/tile_softmax.cuh"
@@ -10,6 +10,11 @@ namespace attnkit {
 using Dotted = Config::Dotted;
 using Element = Config::Element;
 constexpr int kGroups = Config::kOwnRows / kGroupRows, kStages = Config::kStages;
+
+// With kOnes, ones follow the channels of V, so that P V also adds up each row's weights.
+using Values = SharedTile<Config::kStreamedRows, Config::kValueDim>;
+using ValuesAndOnes = SharedTile<Config::kStreamedRows, Config::kValueDim + Config::kOnes * kChunk>;
+static_assert(!Config::kOnes || (Config::kValueDim % kChunk == 0 && !Config::kDropout));
 
 struct Arguments {
   const TensorMap &q, &k, &v;
@@ -26,7 +31,7 @@ struct Arguments {
 struct Shared {
   SharedTile<Config::kOwnRows, Config::kHeadDim> q;
   SharedTile<Config::kStreamedRows, Config::kHeadDim> k[kStages];
-  SharedTile<Config::kStreamedRows, Config::kValueDim> v[kStages];
+  ValuesAndOnes v[kStages];
   Step steps[kStages];
   WorkQueue<Work> queue;
   Pipeline<1> q_pipeline;
@@ -82,8 +87,9 @@ private:
   DEVICE void load_v(const Work &work, int kv_head, int first) {
     Barrier &full = shared_.v_pipeline.acquire(v_at_);
     if (elect_one()) {
-      full.arrive_expecting(sizeof(shared_.v[0]));
-      load_key_rows(shared_.v[v_at_.stage()], in_.v, full, work, kv_head, first);
+      auto &values = reinterpret_cast<Values &>(shared_.v[v_at_.stage()]);
+      full.arrive_expecting(sizeof(values));
+      load_key_rows(values, in_.v, full, work, kv_head, first);
     }
     v_at_.advance();
   }
@@ -104,7 +110,7 @@ public:
     shared_.queue.drain([&](const Work &work, int steps) {
       Output out;
       out.clear();
-      TileSoftmax softmax;
+      Softmax softmax;
       if (steps > 0)
         attend(work, steps, softmax, out);
       store(work, softmax, out);
@@ -112,11 +118,11 @@ public:
   }
 
 private:
-  using Output = Accumulator<Config::kValueDim>;
-  using Weights = Fragments<Element, Config::kStreamedRows>;
+  using Output = Accumulator<Config::kValueDim + Config::kOnes * 8>;
+  using Softmax = TileSoftmax<!Config::kOnes>;
 
-  DEVICE void attend(const Work &work, int steps, TileSoftmax &softmax, Output &out) {
-    Weights weights;
+  DEVICE void attend(const Work &work, int steps, Softmax &softmax, Output &out) {
+    ScoreFragments weights;
     if constexpr (Config::kScales)
       dot_factor_ = in_.scales.of_dots(work.batch, kv_head(work));
     take_q();
@@ -124,8 +130,7 @@ private:
       ScoreTile scores;
       start_scores(scores);
       turns_.pass();
-      weigh<0>(work, steps == 1, softmax, scores);
-      weights.round_from(scores);
+      weigh(work, steps == 1, softmax, scores, weights);
     }
 #pragma unroll 1
     for (int left = steps - 1; left > 0; --left) {
@@ -133,10 +138,7 @@ private:
       start_scores(scores);
       start_values(out, weights);
       turns_.pass();
-      weigh<1>(work, left == 1, softmax, scores);
-      finish_values(out);
-      weights.round_from(scores);
-      softmax.rescale(out);
+      weigh(work, left == 1, softmax, scores, weights, out);
     }
     start_values(out, weights);
     finish_values(out);
@@ -164,11 +166,13 @@ private:
       start_matmul<Dotted, false>(scores, sum_columns(shared_.q, group_ * kGroupRows), keys);
   }
 
-  template <int kPending>
-  DEVICE void weigh(const Work &work, bool last, TileSoftmax &softmax, ScoreTile &scores) {
+  // `out` is there if the P V of the step before is still running.
+  template <class... Running>
+  DEVICE void weigh(const Work &work, bool last, Softmax &softmax, ScoreTile &scores,
+                    ScoreFragments &weights, Running &...out) {
     TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, work, shared_.steps[k_at_.stage()],
                     group_);
-    finish_matmuls<kPending>(scores);
+    finish_matmuls<sizeof...(out)>(scores);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();
     if (!Config::kQueryInRegisters && last)
@@ -176,9 +180,9 @@ private:
     const float unit = Config::kScales ? apply_scales(scores, tile.unit()) : tile.unit();
     tile.squash(scores);
     tile.bias_and_hide(scores);
-    softmax.weigh(scores, unit, {tile.row_bias(0), tile.row_bias(1)});
-    tile.drop(scores);
-    scores.pin();
+    (finish_values(out), ...);
+    softmax.weigh(scores, unit, {tile.row_bias(0), tile.row_bias(1)}, weights, out...);
+    tile.drop(weights);
   }
 
   // A positive factor on plain dot products rides on the unit, which costs no multiplications.
@@ -190,7 +194,7 @@ private:
   }
   DEVICE int kv_head(const Work &work) const { return u32(work.head) / in_.shape.group; }
 
-  DEVICE void start_values(Output &out, Weights &weights) {
+  DEVICE void start_values(Output &out, ScoreFragments &weights) {
     shared_.v_pipeline.wait(v_at_);
     start_matmul<Element, true>(out, weights, sum_rows(shared_.v[v_at_.stage()]));
   }
@@ -200,7 +204,7 @@ private:
     v_at_.advance();
   }
 
-  DEVICE void store(const Work &work, TileSoftmax &softmax, Output &out) const {
+  DEVICE void store(const Work &work, Softmax &softmax, Output &out) const {
     const bool has_sink = in_.scoring.sinks && work.in_sequence(in_.shape);
     const float sink = has_sink ? in_.scoring.sinks[work.head] : -infinity();
     const int batch = work.tensor_batch(), head = work.head;
@@ -208,12 +212,14 @@ private:
     if constexpr (Config::kScales)
       gain *= in_.scales.v.at(work.batch, kv_head(work));
     FOR_UNROLLED (half, 2) {
-      const auto [factor, lse] = softmax.finish(half, sink);
+      const auto [factor, lse] = Config::kOnes
+                                     ? softmax.finish(half, sink, out.at(half, Output::kSlots - 1))
+                                     : softmax.finish(half, sink);
       const int row = work.first + group_ * kGroupRows + thread_row(half);
       const int token = work.q_start + row;
       const bool present = row < work.band.q_len;
-      store_row<Config::Output>(out, half, factor * gain, in_.out.at(batch, head, token),
-                                present ? in_.out.width : 0);
+      store_row<Element>(out, half, factor * gain, in_.out.at(batch, head, token),
+                         present ? in_.out.width : 0);
       if (in_.lse && present && threadIdx.x % 4 == 0)
         in_.lse[(i64(batch) * in_.shape.heads + head) * in_.shape.q_len + token] = lse;
     }
@@ -242,6 +248,10 @@ extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void a
     shared.k_pipeline.init(1, 4 * kGroups);
     shared.v_pipeline.init(1, 4 * kGroups);
   }
+  if constexpr (Config::kOnes)
+    for (auto &tile : shared.v)
+      for (int i = threadIdx.x; i < tile.kChunkBytes / 4; i += blockDim.x)
+        reinterpret_cast<u32 *>(tile.chunks[Values::kChunks])[i] = Element::pack(1.0f, 1.0f);
   specialise_warps<kGroups, Config::kProducerRegisters>(
       [&] { Producer(arguments, shared).run(); },
       [&](int group) { Consumer(arguments, shared, group).run(); });

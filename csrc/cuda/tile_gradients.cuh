@@ -4,8 +4,6 @@
 
 namespace attnkit {
 
-using ScoreFragments = Fragments<Config::Element, Config::kStreamedRows>;
-
 // Each query row's LSE and delta: a slot's where the block owns keys, a half's where it owns rows.
 struct RowTerms {
   const RowPair *streamed;

@@ -8,6 +8,7 @@
 namespace attnkit {
 
 using ScoreTile = Accumulator<Config::kStreamedRows>;
+using ScoreFragments = Fragments<Config::Element, Config::kStreamedRows>;
 
 template <bool kWide> struct SlotBitsOf {
   using Type = u32;
@@ -92,6 +93,13 @@ public:
   DEVICE void drop(ScoreTile &weights) const {
     if constexpr (Config::kDropout)
       fill_outside(kept_, 0.0f, weights);
+  }
+  DEVICE void drop(ScoreFragments &weights) const {
+    if constexpr (Config::kDropout)
+      FOR_UNROLLED (half, 2)
+        FOR_UNROLLED (slot, ScoreTile::kSlots)
+          if (!(kept_[half] & SlotBits(1) << slot))
+            weights.at(half, slot / 2) &= slot % 2 ? 0x0000ffff : 0xffff0000;
   }
 
   // Calls `visit(half, slot, entry)` with the address of each visible entry of a mask-shaped

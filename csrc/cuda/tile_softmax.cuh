@@ -1,50 +1,71 @@
 // The online softmax of a thread's two rows.
+//
+// Most tiles leave a row's maximum about where it was, so it is not looked for. The weights are
+// worked out against the old one, and only if they come out too large is the tile done again.
 #pragma once
 #include "common/softmax.h"
 #include "cuda/tiles.cuh"
 
 namespace attnkit {
 
-class TileSoftmax {
+// Without kSums the caller adds the weights up, and hands their totals to `finish`.
+template <bool kSums = true> class TileSoftmax {
 public:
-  // Turns scores into unnormalised weights. Each row's scores are `scores * unit + bias` in base 2.
-  template <int kColumns>
-  DEVICE void weigh(Accumulator<kColumns> &scores, float unit, const float (&bias)[2]) {
-    constexpr int kSlots = kColumns / 4;
-    raised_ = !bound_is_tight_ ||
-              outgrown(bound(scores, 0) * unit + bias[0], bound(scores, 1) * unit + bias[1]);
-    if (raised_) {
-      const float highest[2] = {peak(scores, 0) * unit + bias[0], peak(scores, 1) * unit + bias[1]};
-      raised_ = outgrown(highest[0], highest[1]);
-      if (raised_) {
-        FOR_UNROLLED (half, 2)
-          factors_[half] = rows_[half].raise(quad_max(highest[half]));
-        bound_is_tight_ = !outgrown(0.0f, 0.0f);
+  // Turns scores into unnormalised weights, and brings `earlier` tiles to the same scale. A row's
+  // scores are `scores * unit + bias` in base 2.
+  template <int kColumns, class Weights, class... Earlier>
+  DEVICE void weigh(Accumulator<kColumns> &scores, float unit, const float (&bias)[2],
+                    Weights &weights, Earlier &...earlier) {
+    float sums[2];
+    if (!settled_ ||
+        !attempt(scores, unit, {bias[0] - rows_[0].max, bias[1] - rows_[1].max}, weights, sums)) {
+      float factors[2];
+      bool calm = true;
+      FOR_UNROLLED (half, 2) {
+        const float highest = quad_max(peak(scores, half) * unit + bias[half]);
+        factors[half] = rows_[half].raise(highest + kLift);
+        calm &= rows_[half].max > -infinity() && !(factors[half] > 0 && factors[half] < kSteep);
       }
+      settled_ = __all_sync(kAllLanes, calm);
+      (earlier.scale_rows(factors), ...);
+      attempt(scores, unit, {bias[0] - rows_[0].base(), bias[1] - rows_[1].base()}, weights, sums);
     }
-    FOR_UNROLLED (half, 2) {
-      const float shift = bias[half] - rows_[half].base();
-      FOR_UNROLLED (slot, kSlots) {
-        scores.at(half, slot) = fast_exp2(scores.at(half, slot) * unit + shift);
-        rows_[half].sum += scores.at(half, slot);
-      }
-    }
-  }
-
-  // Brings what was accumulated before the last `weigh` to its scale.
-  template <int kColumns> DEVICE void rescale(Accumulator<kColumns> &values) const {
-    if (raised_)
-      values.scale_rows(factors_);
+    if constexpr (kSums)
+      FOR_UNROLLED (half, 2)
+        rows_[half].sum += sums[half];
   }
 
   DEVICE RowResult finish(int half, float sink) {
-    rows_[half].sum = quad_sum(rows_[half].sum);
+    return finish(half, sink, quad_sum(rows_[half].sum));
+  }
+  DEVICE RowResult finish(int half, float sink, float total) {
+    rows_[half].sum = total;
     return rows_[half].finish(sink);
   }
 
 private:
-  // Weights may reach 2^kHeadroom before the maximum moves, so most tiles rescale nothing.
-  static constexpr float kHeadroom = 6.0f;
+  // Weights may reach 2^15 times that of the maximum, which float16 still holds. Without sums to
+  // show it, they are scaled down to end at 2, which sets the top bit of a bfloat16's exponent.
+  static constexpr float kLargestSum = 0x1p15f, kLift = kSums ? 0.0f : 14.0f;
+  static constexpr u32 kTopExponentBits = 0x40004000;
+  // A maximum that has just grown by this much, as under ALiBi, is likely to go on growing.
+  static constexpr float kSteep = 0x1p-8f;
+
+  // Whether the whole warp's weights are in range. A NaN is not.
+  template <int kColumns, class Element>
+  DEVICE static bool attempt(Accumulator<kColumns> &scores, float unit, const float (&shift)[2],
+                             Fragments<Element, kColumns> &weights, float (&sums)[2]) {
+    u32 bits = 0;
+    FOR_UNROLLED (pair, kColumns / 8)
+      FOR_UNROLLED (half, 2) {
+        const float low = fast_exp2(scores.at(half, 2 * pair) * unit + shift[half]);
+        const float high = fast_exp2(scores.at(half, 2 * pair + 1) * unit + shift[half]);
+        sums[half] = (pair ? sums[half] + low : low) + high;
+        bits |= weights.at(half, pair) = Element::pack(low, high);
+      }
+    return __all_sync(kAllLanes, kSums ? (sums[0] <= kLargestSum) & (sums[1] <= kLargestSum)
+                                       : !(bits & kTopExponentBits));
+  }
 
   template <class Tile> DEVICE static float peak(Tile &scores, int half) {
     float partial[2] = {scores.at(half, 0), scores.at(half, 1)};
@@ -52,23 +73,9 @@ private:
       partial[i % 2] = fmaxf(partial[i % 2], scores.at(half, i + 2));
     return fmaxf(partial[0], partial[1]);
   }
-  // The greater of the peak and zero, in half the instructions: positive floats sort as their
-  // bits do, and Hopper takes the maximum of three integers at once.
-  template <class Tile> DEVICE static float bound(Tile &scores, int half) {
-    int bits = 0;
-    FOR_UNROLLED (slot, Tile::kSlots)
-      bits = greater(bits, __float_as_int(scores.at(half, slot)));
-    return __int_as_float(bits);
-  }
-  DEVICE bool outgrown(float first, float second) const {
-    return __any_sync(kAllLanes,
-                      (first > rows_[0].max + kHeadroom) | (second > rows_[1].max + kHeadroom));
-  }
 
   SoftmaxRow rows_[2];
-  float factors_[2];
-  bool raised_;
-  bool bound_is_tight_ = false; // whether a score of zero would leave the maxima as they are
+  bool settled_ = false; // whether the maxima are worth keeping for the next tile
 };
 
 } // namespace attnkit

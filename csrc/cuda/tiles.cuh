@@ -88,6 +88,9 @@ template <class Element, int kColumns> struct Fragments {
   static constexpr int kSteps = kColumns / 16;
   u32 pairs[kSteps][4];
 
+  // Slots 2 * pair and 2 * pair + 1 of a row.
+  DEVICE u32 &at(int half, int pair) { return pairs[pair / 2][pair % 2 * 2 + half]; }
+
   DEVICE void round_from(const Accumulator<kColumns> &from) {
     FOR_UNROLLED (i, kColumns / 4)
       pairs[i / 4][i % 4] = Element::pack(from.values[2 * i], from.values[2 * i + 1]);
@@ -173,10 +176,9 @@ DEVICE void quad_transpose(u32 (&words)[4]) {
 }
 
 // Writes one of the thread's two rows times `factor`, 16 bytes a lane. `width` is a multiple of 8,
-// and 0 for a row that does not exist.
+// and 0 for a row that does not exist. Only whole blocks of 32 columns are written.
 template <class Element, int kColumns>
 DEVICE void store_row(Accumulator<kColumns> &tile, int half, float factor, u16 *row, int width) {
-  static_assert(kColumns % 32 == 0);
   FOR_UNROLLED (block, kColumns / 32) {
     u32 words[4];
     FOR_UNROLLED (i, 4) {

@@ -1,6 +1,6 @@
-// Copies FP8 values to float16, which holds them exactly. A thread takes 16 channels of a row.
+// Copies FP8 values to bfloat16, which holds them exactly. A thread takes 16 channels of a row.
 #include "cuda/arguments.cuh"
-#include "cuda/hopper.cuh"
+#include "cuda/formats.cuh"
 
 namespace attnkit {
 
@@ -20,8 +20,8 @@ extern "C" __global__ __launch_bounds__(Config::kThreads) void attnkit_widen(Row
   const int head = slice - batch * shape.heads, row = line - slice * shape.rows;
   const uint4 x = reinterpret_cast<const uint4 *>(from.at(batch, head, row))[index % kPerRow];
   uint4 *wide = reinterpret_cast<uint4 *>(to.at(batch, head, row)) + index % kPerRow * 2;
-  const uint2 a = Config::Element::widen(x.x), b = Config::Element::widen(x.y);
-  const uint2 c = Config::Element::widen(x.z), d = Config::Element::widen(x.w);
+  constexpr auto widen = widen_four<Config::Element, BFloat16>;
+  const uint2 a = widen(x.x), b = widen(x.y), c = widen(x.z), d = widen(x.w);
   wide[0] = {a.x, a.y, b.x, b.y};
   wide[1] = {c.x, c.y, d.x, d.y};
 }

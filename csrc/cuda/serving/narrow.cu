@@ -50,7 +50,7 @@ public:
     if constexpr (Config::kLatent)
       q_latent.load(rows_of(in_.sources.q_latent), slice() * kChannels, factors);
     const RowScores rows(in_.batch, in_.options, work, line);
-    TileSoftmax softmax;
+    TileSoftmax<> softmax;
     Output out;
     out.clear();
 
@@ -68,10 +68,8 @@ public:
       if constexpr (kSlices > 1)
         sum_slices(scores);
       rows.apply(scores, key);
-      softmax.weigh(scores, rows.unit(), {-0.0f, -0.0f});
-      softmax.rescale(out);
       Fragments<Element, kWarpKeys> weights;
-      weights.round_from(scores);
+      softmax.weigh(scores, rows.unit(), {-0.0f, -0.0f}, weights, out);
       add_values(out, weights, shared_.tiles.v[at_.stage()], own_key);
       shared_.pipeline.release(at_);
       at_.advance();

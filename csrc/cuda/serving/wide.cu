@@ -8,7 +8,7 @@ namespace attnkit {
 
 constexpr int kRows = Config::kRows, kChannels = Config::kValueWidth / Config::kSlices;
 constexpr bool kFollowed = Config::kSlices > 1;
-// Overlapping a softmax with the P V before it holds two stages, so it needs a third to load.
+// Issuing a Q K with the P V before it holds two stages, so it needs a third to load.
 // It also takes the registers that the loads of a bias would need.
 constexpr bool kOverlaps = kRows > kGroupRows &&kStages > 2 && !Config::kQqBias;
 static_assert(!kFollowed || (Config::kSlices == 2 && kRows == kGroupRows));
@@ -90,8 +90,13 @@ public:
 private:
   struct Progress {
     RowScores rows;
-    TileSoftmax softmax;
+    TileSoftmax<> softmax;
     int key, steps_left;
+
+    template <class... Earlier>
+    DEVICE void weigh(Scores &scores, Weights &weights, Earlier &...earlier) {
+      softmax.weigh(scores, rows.unit(), {-0.0f, -0.0f}, weights, earlier...);
+    }
   };
 
   DEVICE void run_overlapped(Progress &progress, Output &out) {
@@ -100,8 +105,8 @@ private:
       Scores scores;
       start_scores(scores);
       turns_.pass();
-      weigh<0>(progress, scores);
-      weights.round_from(scores);
+      finish_scores<0>(progress, scores);
+      progress.weigh(scores, weights);
     }
 #pragma unroll 1
     while (progress.steps_left > 0) {
@@ -109,10 +114,9 @@ private:
       start_scores(scores);
       start_values(out, weights);
       turns_.pass();
-      weigh<1>(progress, scores);
+      finish_scores<1>(progress, scores);
       finish_values(out);
-      weights.round_from(scores);
-      progress.softmax.rescale(out);
+      progress.weigh(scores, weights, out);
     }
     start_values(out, weights);
     finish_values(out);
@@ -125,14 +129,11 @@ private:
       Weights weights;
       start_scores(scores);
       turns_.pass();
-      weigh<0>(progress, scores);
-      weights.round_from(scores);
-      if constexpr (kFollowed) {
-        Accumulator<8> factors{{1.0f, 1.0f, 1.0f, 1.0f}};
-        progress.softmax.rescale(factors);
+      finish_scores<0>(progress, scores);
+      Accumulator<8> factors{{1.0f, 1.0f, 1.0f, 1.0f}};
+      progress.weigh(scores, weights, out, factors);
+      if constexpr (kFollowed)
         handover().write(handover_at_, {factors.at(0, 0), factors.at(1, 0)}, &weights);
-      }
-      progress.softmax.rescale(out);
       start_values(out, weights);
       // Only now, so that the follower's matmul is still running when the next Q K is issued.
       if constexpr (kFollowed)
@@ -176,16 +177,14 @@ private:
     k_at_.advance();
   }
 
-  template <int kPending> DEVICE void weigh(Progress &progress, Scores &scores) {
+  template <int kPending> DEVICE void finish_scores(Progress &progress, Scores &scores) {
     finish_matmuls<kPending>(scores);
     if (--progress.steps_left == 0) {
       shared_.exchange.queries.release(q_at_);
       q_at_.advance();
     }
     progress.rows.apply(scores, progress.key);
-    progress.softmax.weigh(scores, progress.rows.unit(), {-0.0f, -0.0f});
     progress.key += kKeys;
-    scores.pin();
   }
 
   DEVICE void start_values(Output &out, Weights &weights, int first_channel = 0) {

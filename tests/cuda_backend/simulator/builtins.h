@@ -83,6 +83,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote); }
+inline bool __all_sync(unsigned lanes, bool vote) { return !__any_sync(lanes, !vote); }
 inline void __syncwarp() { machine::all_lanes(false); }
 inline void __syncthreads() { machine::barrier(0, blockDim.x, true); }
 inline bool __syncthreads_or(bool vote) {
