@@ -118,6 +118,16 @@ class BackwardCall:
     d_lse: Tensor | None = None
     needs_mask_grad: bool = False
 
+    @property
+    def needs_exact_delta(self) -> bool:
+        """Whether each row's `sum(d_out * out)` must come from its weights, and not from `out`.
+
+        The rounding of `out` costs about as much as plain maths does. But where a handful of rows
+        decide the largest error, it breaks the accuracy rule in up to one call in ten.
+        """
+        batch, heads, rows, _ = self.out.shape
+        return self.out.itemsize == 2 and batch * heads * min(rows, self.forward.k.shape[2]) <= 64
+
 
 @dataclass(kw_only=True, slots=True)
 class Gradients:

@@ -20,7 +20,7 @@ from attnkit.testing.cases import Case
 from attnkit.testing.inputs import make_arguments
 from attnkit.testing.oracle import oracle, varlen_oracle
 
-NO_PART_OF_THE_MATHS = (
+_NO_PART_OF_THE_MATHS = (
     *("backend", "policy", "knobs", "deterministic", "return_lse", "skip_threshold"),
     *("max_seqlen_q", "max_seqlen_k"),
 )
@@ -119,7 +119,7 @@ def _maths(
     d_out: Tensor | None,
     numerator_only: bool = False,
 ) -> Results:
-    inputs = {name: value for name, value in arguments.items() if name not in NO_PART_OF_THE_MATHS}
+    inputs = {name: value for name, value in arguments.items() if name not in _NO_PART_OF_THE_MATHS}
     if dtype == torch.float64:
         # The oracle's gradients must not be rounded to the dtypes of the inputs.
         for name in _requiring_grad(arguments):

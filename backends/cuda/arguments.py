@@ -79,12 +79,12 @@ def pack_shape(call: ForwardCall) -> bytes:
 
 
 def pack_scoring(call: ForwardCall, base2: bool) -> bytes:
-    slopes = call.alibi_slopes
+    slopes, *slope_strides = head_table(call.alibi_slopes)
     return SCORING.pack(
-        address(slopes),
+        slopes,
         address(call.sinks),
         address(call.seed),
-        *((0, 0) if slopes is None else slopes.stride()),
+        *slope_strides,
         *score_scale(call.scale, call.softcap, base2),
         threshold(call.dropout_p) if call.dropout_p else 0,
         1 / (1 - call.dropout_p),

@@ -1,7 +1,8 @@
-"""Launches the backward: row terms, one to three passes, and the fused form's rounding of dQ."""
+"""Launches the backward: row terms, one to four passes, and the fused form's rounding of dQ."""
 
 import math
 from collections.abc import Hashable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from attnkit.backends.cuda.arguments import (
     row_layout,
     tile_count,
 )
-from attnkit.backends.cuda.backward_passes import pass_shapes
+from attnkit.backends.cuda.backward_passes import PassShape, delta_shape, pass_shapes
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.passes import CHUNK, Pass, Schedule, padded_dims, slice_width
 from attnkit.backends.cuda.runtime import Function, Gpu, gpu_at
@@ -55,30 +56,13 @@ class Backward:
         features = problem.features
         head_dim, value_dim = padded_dims(problem)
         self._fused = shapes[0].fused
-        self._slices = [shape.slices for shape in shapes]
         self._mask_gradient = "mask_grad" in features
         self._sum_bytes = -(-head_dim // CHUNK) * CHUNK * 4 * self._fused
         self._granule = math.lcm(*(s.tiling.streamed for s in shapes if s.tiling.owns_keys))
         self._base2 = not features.isdisjoint(("alibi", "float_mask", "nonpositive_scale"))
+        self._problem, self._paired = problem, knobs["schedule"] == "paired"
         self._passes = [
-            Pass(
-                problem,
-                shape.tiling,
-                (head_dim, value_dim),
-                paired=knobs["schedule"] == "paired",
-                base2=self._base2,
-                constants={
-                    "score_gradient": shape.score_gradient,
-                    "value_gradient": shape.value_gradient,
-                    "mask_gradient": self._mask_gradient and shape is shapes[0],
-                    "fused": shape.fused,
-                    "head_slice": slice_width(head_dim),
-                    "value_slice": slice_width(value_dim),
-                    "staged_sums": shape.staged_sums,
-                    "producer_registers": shape.producer_registers,
-                },
-                widths=(slice_width(head_dim), slice_width(value_dim), CHUNK),
-            )
+            (self._pass(shape, self._mask_gradient and shape is shapes[0]), shape.slices)
             for shape in shapes
         ]
         rows = Program(
@@ -96,6 +80,33 @@ class Backward:
         self._prepare = Function(rows, "attnkit_backward_prepare")
         self._finish = Function(rows, "attnkit_backward_finish")
         self._geometries: dict[Hashable, _Geometry] = {}
+
+    def _pass(self, shape: PassShape, mask_gradient: bool) -> Pass:
+        dims = padded_dims(self._problem)
+        head_slice, value_slice = map(slice_width, dims)
+        return Pass(
+            self._problem,
+            shape.tiling,
+            dims,
+            paired=self._paired,
+            base2=self._base2,
+            constants={
+                "score_gradient": shape.score_gradient,
+                "value_gradient": shape.value_gradient,
+                "mask_gradient": mask_gradient,
+                "fused": shape.fused,
+                "deltas": shape.deltas,
+                "head_slice": head_slice,
+                "value_slice": value_slice,
+                "staged_sums": shape.staged_sums,
+                "producer_registers": shape.producer_registers,
+            },
+            widths=(head_slice, value_slice, CHUNK),
+        )
+
+    @cached_property
+    def _delta_pass(self) -> Pass:
+        return self._pass(delta_shape(self._problem), mask_gradient=False)
 
     def __call__(self, backward: BackwardCall) -> Gradients:
         call, out, d_out = backward.forward, backward.out, backward.d_out
@@ -161,8 +172,14 @@ class Backward:
         call = backward.forward
         batch, heads, q_len, _ = call.q.shape
         granules, shares = tile_count(call, q_len, self._granule), self._group_shares(gpu, call)
-        passes = []
-        for run, slices in zip(self._passes, self._slices, strict=True):
+        layouts = list(
+            map(row_layout, (backward.out, backward.d_out, *_new_gradients(call, shares)))
+        )
+        runs, passes = self._passes, []
+        if backward.needs_exact_delta:
+            # Rows of no width leave the deltas to a pass of their own.
+            runs, layouts[0] = [(self._delta_pass, 1), *runs], (0, 0, 0, 0)
+        for run, slices in runs:
             tiling = run.tiling
             rows, keys = tiling.own, tiling.streamed
             if tiling.owns_keys:
@@ -171,9 +188,6 @@ class Backward:
             maps = [TensorMaps(gpu, tensor, box, run.packed) for tensor, box in boxes]
             own_heads = call.k.shape[1] * shares if tiling.owns_keys else heads
             passes.append((run, slices, run.schedule(gpu, call, own_heads), maps))
-        layouts = list(
-            map(row_layout, (backward.out, backward.d_out, *_new_gradients(call, shares)))
-        )
         if len(self._geometries) >= _MOST_GEOMETRIES:
             self._geometries.clear()
         blocks, rows_per_head = batch * heads * granules, granules * self._granule
@@ -184,7 +198,7 @@ class Backward:
         """Into how many shares to cut each group of query heads, so that no unit stays idle."""
         batch, kv_heads, kv_len, _ = call.k.shape
         group = call.q.shape[1] // kv_heads
-        tiles = batch * kv_heads * -(-kv_len // self._passes[0].tiling.own)
+        tiles = batch * kv_heads * -(-kv_len // self._passes[0][0].tiling.own)
         divisors = (shares for shares in range(1, group) if group % shares == 0)
         return next((shares for shares in divisors if tiles * shares >= 2 * gpu.units), group)
 

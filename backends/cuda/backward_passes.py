@@ -5,7 +5,7 @@ fit together, dV gets a pass of its own. dQ is fused into the dK pass, or has it
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from attnkit.backends.cuda.passes import (
@@ -37,6 +37,8 @@ class PassShape:
     """How many launches share the columns of its result."""
     staged_sums: bool
     producer_registers: int
+    deltas: bool = False
+    """Whether it gives exact deltas in place of dQ."""
 
 
 def _shape(
@@ -106,6 +108,13 @@ def pass_shapes(problem: Problem, knobs: Knobs) -> list[PassShape] | None:
         shapes.append(widest("q", *_WIDTHS))
     found = [shape for shape in shapes if shape]
     return found if len(found) == len(shapes) else None
+
+
+def delta_shape(problem: Problem) -> PassShape:
+    """The pass for `BackwardCall.needs_exact_delta`, whose small tiles fit every problem."""
+    shape = _shape(problem, GROUP_ROWS, _WIDTHS[-1], False, "q")
+    assert shape
+    return replace(shape, deltas=True)
 
 
 def variants(problem: Problem) -> list[Knobs]:

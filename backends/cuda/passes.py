@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attnkit.backends.cuda.arguments import MASK_TILES, SCHEDULE, STRUCTS, tile_count
+from attnkit.backends.cuda.arguments import MASK_TILES, SCHEDULE, STRUCTS, address, tile_count
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.mask_scan import MaskScan
 from attnkit.backends.cuda.runtime import Function, Gpu
@@ -67,11 +67,8 @@ class Schedule(NamedTuple):
 
     def start(self, gpu: Gpu) -> tuple[bytes, Tensor | None]:
         """The parameter for one launch, and memory to hold until then."""
-        if not self.counted:
-            return SCHEDULE.pack(0, *self.fields), None
-        counter = gpu.scratch(4)
-        gpu.launcher.zero(counter.data_ptr(), 1, gpu.stream())
-        return SCHEDULE.pack(counter.data_ptr(), *self.fields), counter
+        counter = gpu.counter() if self.counted else None
+        return SCHEDULE.pack(address(counter), *self.fields), counter
 
 
 class Pass:

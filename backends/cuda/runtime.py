@@ -43,6 +43,12 @@ class Gpu:
         """Unwritten bytes from torch's allocator. Keep the tensor until the launch is made."""
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    def counter(self) -> Tensor:
+        """Scratch with one int32 of zero, from which a launch's blocks draw their tiles."""
+        memory = self.scratch(4)
+        self.launcher.zero(memory.data_ptr(), 1, self.stream())
+        return memory
+
 
 @cache
 def gpu_at(index: int) -> Gpu:

@@ -75,7 +75,8 @@ def _backward_rows(call: BackwardCall, tiles: Tiles, rows: range, sums: Gradient
     q = tiles.queries(rows)
     lse = tiles.rows_of(call.lse, rows).unsqueeze(3)
     d_out = tiles.rows_of(call.d_out, rows).to(tiles.dtype)
-    mean = (d_out * tiles.rows_of(call.out, rows)).sum(3, keepdim=True)
+    out = _forward_rows(tiles, rows)[0] if call.needs_exact_delta else tiles.rows_of(call.out, rows)
+    mean = (d_out * out).sum(3, keepdim=True)
     if call.d_lse is not None:
         mean -= tiles.rows_of(call.d_lse, rows).unsqueeze(3)
     # An empty row's LSE is -inf, so what comes back through it may well be NaN.

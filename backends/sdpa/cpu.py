@@ -1,6 +1,7 @@
 """torch's fused CPU kernel, through the private operators that also give the LSE."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -92,8 +93,10 @@ def backward(call: BackwardCall) -> Gradients:
     dim = max(inputs.q.shape[3], inputs.v.shape[3])
     tensors = inputs.q, inputs.k, inputs.v, call.out, call.d_out
     q, k, v, out, d_out = (packed_rows(tensor, dim) for tensor in tensors)
-    if q.itemsize == 2 and _roundings(q, k) > _MOST_ROUNDINGS:
+    if call.needs_exact_delta or (q.itemsize == 2 and _roundings(q, k) > _MOST_ROUNDINGS):
         q, k, v, out, d_out = q.float(), k.float(), v.float(), out.float(), d_out.float()
+    if call.needs_exact_delta:
+        out = forward(replace(inputs, q=q, k=k, v=v))[0]
     lse = call.lse.masked_fill(call.lse == -math.inf, 0)
     sums = None
     for rows, keys, causal, bias in pieces(inputs):

@@ -1,5 +1,7 @@
 """cuDNN's fused attention, through the operators that torch's SDPA calls."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,8 @@ def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:
 
 def backward(call: BackwardCall) -> Gradients:
     inputs = call.forward
+    if call.needs_exact_delta:
+        return _plain_backward(inputs, call.d_out)
     q, k, v = _operands(inputs)
     out, d_out = packed_rows(call.out, v.shape[3], _ALIGNMENT), call.d_out
     # torch caches cuDNN's graph by the strides of q, k and v alone, so the others must follow q's.
@@ -48,6 +52,25 @@ def backward(call: BackwardCall) -> Gradients:
     return Gradients(
         q=unpadded(d_q, inputs.q), k=unpadded(d_k, inputs.k), v=unpadded(d_v, inputs.v)
     )
+
+
+def _plain_backward(call: ForwardCall, d_out: Tensor) -> Gradients:
+    """In float32. One side of the scores is short, so their memory is linear in length."""
+    (batch, _, rows, _), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
+    q, d_out = (x.float().reshape(batch, kv_heads, -1, x.shape[3]) for x in (call.q, d_out))
+    k, v = call.k.float(), call.v.float()
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q @ k.mT * call.scale
+        if call.causal:
+            later = torch.ones(rows, keys, dtype=torch.bool, device=q.device).triu_(1)
+            scores.unflatten(2, (-1, rows)).masked_fill_(later, -math.inf)
+        weights, d_weights = scores.softmax(3), d_out @ v.mT
+        d_dots = weights * (d_weights - (weights * d_weights).sum(3, keepdim=True)) * call.scale
+        return Gradients(
+            q=unpadded((d_dots @ k).view(call.q.shape), call.q),
+            k=unpadded(d_dots.mT @ q, call.k),
+            v=unpadded(weights.mT @ d_out, call.v),
+        )
 
 
 def _stored_like(q: Tensor, tensor: Tensor) -> Tensor:

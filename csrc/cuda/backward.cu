@@ -5,6 +5,7 @@
 //   queries   Q, dO      K, V       Q K^T   dO V^T   dQ += dS K
 //
 // "Head" tiles (Q, K) have kHeadDim columns and "value" tiles (V, dO) have kValueDim.
+// With kDeltas, a block that owns queries adds each row's sum of P dP to its delta in place of dQ.
 // Registers hold kHeadSlice or kValueSlice columns of a gradient: a wider one takes two launches.
 #include "cuda/query_gradient.cuh"
 #include "cuda/tile_gradients.cuh"
@@ -138,7 +139,7 @@ public:
       d_value_.clear();
       if (steps > 0)
         accumulate(work, steps);
-      if constexpr (Config::kScoreGradient)
+      if constexpr (Config::kScoreGradient && !Config::kDeltas)
         store<Config::kHeadDim>(work, d_head_, in_.scale, in_.d_head);
       if constexpr (Config::kValueGradient)
         store<Config::kValueDim>(work, d_value_, in_.scoring.keep_factor, in_.d_value);
@@ -156,6 +157,8 @@ private:
 #pragma unroll 1
     for (int left = steps - Config::kFused; left > 0; --left)
       step<Config::kFused>(work);
+    if constexpr (Config::kDeltas)
+      add_deltas(work);
     if constexpr (Config::kFused) {
       SumBlock partial;
       fused_.wait();
@@ -186,7 +189,8 @@ private:
     tile.squash(scores);
     // The weights are worked out while dP is still running, unless dP needs the softcap's tanh.
     // A mask is added after the softcap, so only its gradient makes us keep a copy of the tanh.
-    constexpr bool kSlopeFirst = kScore && Config::kSoftcap && !Config::kMaskGradient;
+    constexpr bool kSlopeFirst =
+        kScore && Config::kSoftcap && !Config::kMaskGradient && !Config::kDeltas;
     ScoreTile squashed;
     if constexpr (Config::kSoftcap && !kSlopeFirst)
       squashed = scores;
@@ -199,6 +203,11 @@ private:
         recompute_weights(tile, rows_, scores);
       FOR_EACH_SCORE (half, slot)
         d_scores.at(half, slot) *= scores.at(half, slot);
+      if constexpr (Config::kDeltas) {
+        FOR_EACH_SCORE (half, slot)
+          d_head_.at(half, 0) += d_scores.at(half, slot);
+        return release_stage();
+      }
       if (Config::kMaskGradient && first_column<Config::kHeadDim>(d_head_) == 0)
         add_mask_gradient(tile, in_.d_mask, d_scores);
       if constexpr (Config::kSoftcap && !kSlopeFirst)
@@ -233,6 +242,10 @@ private:
       d_head_.pin();
     if constexpr (kValue)
       d_value_.pin();
+    release_stage();
+  }
+
+  DEVICE void release_stage() {
     shared_.pipeline.release(at_);
     at_.advance();
   }
@@ -256,7 +269,16 @@ private:
       const u32 row = lesser(own_row(work, half), work.band.q_len - 1);
       const RowPair &pair = in_.scratch.pairs[u64(start + row) / 2];
       rows_.own.lse[half] = pair.lse[row % 2];
-      rows_.own.delta[half] = pair.delta[row % 2];
+      rows_.own.delta[half] = Config::kDeltas ? 0.0f : pair.delta[row % 2];
+    }
+  }
+  DEVICE void add_deltas(const Work &work) {
+    const i64 start = work.scratch_row(in_.shape, in_.scratch, work.head);
+    FOR_UNROLLED (half, 2) {
+      const int row = own_row(work, half);
+      const float sum = quad_sum(d_head_.at(half, 0));
+      if (row < work.band.q_len && threadIdx.x % 4 == 0)
+        in_.scratch.pairs[u64(start + row) / 2].delta[row % 2] += sum;
     }
   }
 

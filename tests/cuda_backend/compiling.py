@@ -29,7 +29,9 @@ def programs(problem, **steering):
     """The programs of the plan for `problem`, not yet compiled."""
     knobs = decide(problem, backend="cuda", **steering).knobs
     with mock.patch.object(runtime, "cubin") as cubin:
-        backend.kernel(problem, knobs)
+        kernel = backend.kernel(problem, knobs)
+        if problem.op == "backward" and problem.q_len == 1:
+            assert kernel._delta_pass  # which is built at its first use
     return [call.args[0] for call in cubin.call_args_list]
 
 

@@ -41,6 +41,13 @@ def test_each_option_compiles_cleanly(op, features, request):
         assert_compiles_cleanly(hopper_problem(op, *dims, features))
 
 
+@pytest.mark.parametrize("dims", [(64, 64), (512, 512)], ids=str)
+def test_the_pass_for_exact_deltas_compiles_cleanly(dims):
+    problem = hopper_problem("backward", *dims, "mask float_mask softcap dropout", q_len=1)
+    assert programs(problem)[-2].constants["deltas"]
+    assert faults(programs(problem)[-2]) == []
+
+
 def test_each_switch_selects_another_kernel():
     problem = hopper_problem("forward")
     sources = {

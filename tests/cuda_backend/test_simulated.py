@@ -7,6 +7,7 @@ from attnkit import KernelError, attention
 from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Case, Shape, cases, check_call, check_case
 from tests.cuda_backend.simulator import DEVICE
+from tests.ops.hard_inputs import RISES, check_few_rows, rising
 from tests.ops.test_shortcut import check_repeated_steps, check_repeats
 from tests.ops.test_stream_k import check_streamed, each_call
 
@@ -53,6 +54,18 @@ def test_a_wide_result_is_summed_in_slices(simulator, dims):
 def test_a_mask_gradient_under_a_softcap(simulator):
     features = frozenset({"mask", "float_mask", "mask_grad", "softcap"})
     check_case(Case(backend="cuda", op="backward", features=features, shapes=SHAPES[:1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("schedule", ["tiles", "stream_k"])
+def test_scores_that_rise_from_tile_to_tile(simulator, schedule, dtype):
+    knobs = {"block_n": 64, "schedule": schedule}
+    for rise in RISES:
+        check_call(*rising(rise, dtype), return_lse=True, backend="cuda", knobs=knobs)
+
+
+def test_the_gradients_of_a_handful_of_rows(simulator):
+    check_few_rows("cuda")
 
 
 def test_empty_mask_tiles_are_never_loaded(simulator):

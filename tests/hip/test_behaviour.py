@@ -19,6 +19,7 @@ from attnkit.dispatch.device import describe_device
 from attnkit.dispatch.planner import plan_for
 from attnkit.testing import Case, check_call, oracle, run_call
 from tests.hip.support import emulating, executed, qkv
+from tests.ops.hard_inputs import RISES, check_few_rows, rising
 
 FORMS = ("fused", "split")
 
@@ -102,14 +103,17 @@ def test_faint_tiles_are_skipped_only_with_permission_and_without_nan(gfx942):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("rise", [0.5, 3.0, 5.4, 40.0])
+@pytest.mark.parametrize("rise", RISES)
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
 def test_scores_that_rise_from_tile_to_tile(arch, rise, dtype):
-    """Rescaling waits until the maximum has outgrown a slack. These stay within it, or do not."""
-    q, k, v = qkv(20, 330, 32, dtype=dtype)
-    q[..., 0], k[..., 0] = 32**0.5, torch.arange(330) // 64 * rise
     with emulating(arch):
-        check_call(q, k, v, return_lse=True, backend="hip")
+        check_call(*rising(rise, dtype), return_lse=True, backend="hip")
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_gradients_of_a_handful_of_rows(arch):
+    with emulating(arch):
+        check_few_rows("hip")
 
 
 @pytest.mark.parametrize("bias", [-1e8, -5e7, -3e7])

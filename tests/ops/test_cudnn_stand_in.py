@@ -7,6 +7,7 @@ import attnkit
 from attnkit.backends.sdpa import SdpaBackend, cudnn
 from attnkit.dispatch.device import describe_device
 from attnkit.testing import cases, check_case, oracle, ragged_shapes
+from tests.ops.hard_inputs import check_few_rows
 
 
 def assert_usable(q, k, v, *others):
@@ -58,6 +59,8 @@ def test_padding_copies_and_strides(op):
         assert len(found) >= 8
         for case in found:
             check_case(case)
+        if op == "backward":
+            check_few_rows("stand-in", with_options=False)
     finally:
         attnkit.unregister_backend("stand-in")
         library._destroy()

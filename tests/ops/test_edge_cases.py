@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnkit
 from attnkit.testing import assert_accurate, check_call, oracle, run_call
+from tests.ops.hard_inputs import RISES, check_few_rows, rising
 from tests.ops.support import (
     BACKENDS,
     DEVICE,
@@ -213,6 +214,18 @@ def test_scores_that_are_all_far_below_zero(backend):
     q, k, v = qkv(21, 21)
     q[..., 0], k[..., 0] = 32, -32
     check_all_claimed(backend, q, k, v)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("rise", RISES)
+def test_scores_that_rise_from_tile_to_tile(backend, rise, dtype):
+    tensors = rising(rise, dtype, DEVICE)
+    skip_unless_claimed(backend, *tensors, return_lse=True)
+    check_call(*tensors, return_lse=True, backend=backend)
+
+
+def test_the_gradients_of_a_handful_of_rows(backend):
+    check_few_rows(backend, DEVICE, with_options=backend != "sdpa")
 
 
 def test_softcap_with_scores_a_thousand_times_the_cap(backend):

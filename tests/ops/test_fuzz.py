@@ -12,12 +12,9 @@ from attnkit.testing import (
     Shape,
     check_results,
     make_arguments,
-    oracle,
     random_cases,
     run_call,
-    varlen_oracle,
 )
-from attnkit.testing.check import NO_PART_OF_THE_MATHS
 from attnkit.testing.inputs import guarded
 from tests.ops.poison import Poisoned
 from tests.ops.support import BACKENDS, DEVICE, ON_GPU, TARGET, claims, normal, qkv, random_length
@@ -64,27 +61,10 @@ def as_bytes(tensor):
     return torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(tensor.untyped_storage())
 
 
-def without_output_rounding(found, arguments, d_out):
-    """The gradients, less the exact effect of the output's rounding.
-
-    A fused backward pass takes `sum(d_out * out)` from the rounded output. With a handful of rows
-    that see a handful of keys, that can exceed the error which plain PyTorch happens to make.
-    """
-    maths = {name: value for name, value in arguments.items() if name not in NO_PART_OF_THE_MATHS}
-    packed = "cu_seqlens_q" in maths
-    out, lse = (varlen_oracle if packed else oracle)(**maths)
-    excess = ((found["out"] - out) * d_out).sum(-1).detach()
-    excess = excess.mT if packed or maths["layout"] == "blhd" else excess
-    names = [name for name in found if name.startswith("d_") and name != "d_v"]
-    shifts = torch.autograd.grad(lse, [maths[name[2:]] for name in names], excess)
-    return found | {name: found[name] + shift for name, shift in zip(names, shifts, strict=True)}
-
-
 def test_random_calls(case, request):
     rng = random.Random(case.seed)
     longest = 400 if ON_GPU else 96 if case.backend == "triton" else 320
     wanted = budget(case.backend, request.config.getoption("--exhaustive"))[1]
-    misses = []
     for _ in range(wanted * 20):
         shape = Shape(rng.randint(1, 3), random_length(rng, longest), random_length(rng, longest))
         if not ON_GPU and shape.batch * shape.q_len * shape.kv_len * case.head_dim > 4_000_000:
@@ -107,15 +87,10 @@ def test_random_calls(case, request):
             check_results(found, arguments, d_out)
         except AccuracyError as error:
             error.add_note(str(shape))
-            if case.op == "forward" or arguments["q"].itemsize > 2:
-                raise
-            check_results(without_output_rounding(found, arguments, d_out), arguments, d_out)
-            misses.append(f"{shape}: {error}")
+            raise
         if not (wanted := wanted - 1):
             break
     assert not wanted, "too few of the random calls were claimed"
-    if misses:
-        pytest.xfail(f"the rounding of the output alone breaks the rule: {misses}")
 
 
 def test_poison_shows_unwritten_output_and_stray_writes():

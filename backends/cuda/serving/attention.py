@@ -95,10 +95,7 @@ class _Attention:
         lines = call.q.shape[0] * self._group + self._layout.rows
         if max(lines, deal.items + deal.blocks, deal.slots, deal.notes * per_note) >= 2**31:
             raise KernelError("the batch is too large for 32-bit tile numbers: split it")
-        counter = None
-        if deal.items > deal.blocks:
-            counter = gpu.scratch(4)
-            gpu.launcher.zero(counter.data_ptr(), 1, gpu.stream())
+        counter = gpu.counter() if deal.items > deal.blocks else None
         results, _pieces = self._results(gpu, call, deal, rows)
         self._attend.launch(
             gpu,

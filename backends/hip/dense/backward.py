@@ -1,5 +1,6 @@
 """Launches the backward pass, fused or split."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from attnkit.backends.hip.chips import ELEMENTS
 from attnkit.backends.hip.dense.denormals import amplify, flushes_denormals
 from attnkit.backends.hip.dense.kernel import TiledKernel, attention_arguments
 from attnkit.backends.hip.dense.tensors import as_rows, as_strided, deliver, readable, writable
-from attnkit.backends.hip.dense.tiling import stored_dims
+from attnkit.backends.hip.dense.tiling import Tiling, stored_dims
 from attnkit.backends.hip.dense.variants import tilings
 from attnkit.backends.hip.launch import Launcher
 from attnkit.dispatch.backend import Knobs
@@ -36,9 +37,25 @@ class Backward:
         code = compile_unspilled("hip/dense/row_terms.hip", device.arch, defines, range(1, 2))
         self._row_terms = Launcher(code, device)
 
+    @cached_property
+    def _deltas(self) -> TiledKernel:
+        tiling = Tiling(
+            problem=self._problem,
+            role="backward_queries",
+            held=64,
+            streamed=32,
+            prefetch=False,
+            deltas=True,
+        )
+        return TiledKernel(tiling, {"schedule": "tiles"})
+
     def __call__(self, call: BackwardCall) -> Gradients:
         call, undo = amplify(call) if flushes_denormals(self._problem) else (call, None)
         forward, shared = call.forward, self._shared_arguments(call) | {"undo": undo}
+        if call.needs_exact_delta:
+            exact = as_rows(call.lse.new_empty(call.lse.shape))
+            self._deltas(forward, shared | {"d_q": as_rows(None), "exact_delta": exact})
+            shared["delta"] = exact
         d_q = torch.empty_like(forward.q)
         sums = d_mask = None
         if self._queries is None:
@@ -49,7 +66,7 @@ class Backward:
         d_k, d_v = self._run_keys(forward, shared | atomics)
         if self._queries is not None:
             queries = writable(d_q, self._head_dim)
-            self._queries(forward, shared | {"d_q": as_rows(queries)})
+            self._queries(forward, shared | {"d_q": as_rows(queries), "exact_delta": as_rows(None)})
             deliver(queries, d_q)
         elif sums is not None:
             factor = forward.scale if undo is None else forward.scale * undo
@@ -93,7 +110,7 @@ class Backward:
             "count": lse.numel(),
             "heads": lse.shape[1],
             "length": lse.shape[2],
-            "channels": self._value_dim,
+            "channels": 0 if call.needs_exact_delta else self._value_dim,
         }
         self._row_terms(folded_grid(-(-lse.numel() // _ROWS_PER_WORKGROUP)), arguments)
         return shift, delta

@@ -49,6 +49,7 @@ def compile_tiled(tiling: Tiling, knobs: Knobs, mask_entry: str = "u8") -> CodeO
         "ROUTE": tiling.route,
         "PAIRED": knobs["schedule"] == "paired",
         "FUSED": tiling.fused,
+        "DELTAS": tiling.deltas,
         "SLICES": tiling.slices,
         "BASE2": _in_base2(problem),
         **{macro: feature in problem.features for macro, feature in switches.items()},

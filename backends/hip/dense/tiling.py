@@ -36,6 +36,8 @@ class Tiling:
     streamed: int
     prefetch: bool
     fused: bool = False
+    deltas: bool = False
+    """Whether `backward_queries` gives exact deltas in place of dQ."""
 
     @property
     def slices(self) -> int:

@@ -30,6 +30,8 @@ class Backward:
     def __call__(self, call: BackwardCall) -> Gradients:
         forward, configs = call.forward, self._configs
         inputs = inputs_of(call, self._alignment, configs.keys.step)
+        if call.needs_exact_delta:
+            self._walk_keys(call, inputs, configs.sums, None)
         d_q, d_k, d_v = map(torch.empty_like, (forward.q, forward.k, forward.v))
         summed = torch.zeros_like(d_q, dtype=torch.float32) if configs.queries is None else None
         if configs.values is None:
@@ -43,7 +45,7 @@ class Backward:
             d_q.copy_(summed)
         d_mask = None
         if call.needs_mask_grad and forward.mask is not None:
-            d_mask = mask_gradient(forward, forward.mask, inputs, configs.mask, self._units)
+            d_mask = mask_gradient(forward, forward.mask, inputs, configs.sums, self._units)
         return Gradients(q=d_q, k=d_k, v=d_v, mask=d_mask)
 
     def _walk_rows(
@@ -85,19 +87,22 @@ class Backward:
             if result is not None and shares > 1:
                 result.whole.base.copy_(parts_of(result).sum(0))
 
-    def _walk_keys(self, call: BackwardCall, inputs: Inputs, config: Config, d_q: Tensor) -> None:
+    def _walk_keys(
+        self, call: BackwardCall, inputs: Inputs, config: Config, d_q: Tensor | None
+    ) -> None:
         batch = batch_of(call.forward)
         schedule = schedule_of(batch, config, self._units)
+        slices = 1 if d_q is None else slice_count(config, config.head_dim)
         launch(
             query_gradients,
-            (schedule.lanes * schedule.slots, slice_count(config, config.head_dim)),
+            (schedule.lanes * schedule.slots, slices),
             inputs,
             *descriptors_of(call.forward.k, config),
             *descriptors_of(call.forward.v, config),
             batch,
             schedule,
             options_of(call.forward, scan_mask(call.forward, config)),
-            strided(d_q, self._alignment),
+            None if d_q is None else strided(d_q, self._alignment),
             config,
             warps=config.warps,
             stages=config.stages,

@@ -37,6 +37,20 @@ class Statistics(NamedTuple):
     """The weighted mean of the row's weight gradients, less the LSE's gradient."""
 
 
+@jit
+def store_statistics(
+    to: Strided,
+    batch: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    statistics: Statistics,
+    valid: tl.tensor,
+) -> None:
+    low = statistics.lse.to(tl.uint32, bitcast=True).to(tl.int64)
+    high = statistics.delta.to(tl.int32, bitcast=True).to(tl.int64)
+    tl.store(to.base + offset_of(to, batch, head) + row, high << 32 | low, valid)
+
+
 @kernel
 def _row_statistics(
     out: Strided,
@@ -44,6 +58,7 @@ def _row_statistics(
     lse: tl.tensor,
     d_lse: tl.tensor,
     statistics: Strided,
+    from_out: tl.int32,
     heads: tl.int32,
     rows: tl.int32,
     dim: tl.constexpr,
@@ -54,7 +69,7 @@ def _row_statistics(
     lane, row = tl.program_id(0) // tiles, tl.program_id(0) % tiles * height + tl.arange(0, height)
     batch, head, valid = lane // heads, lane % heads, row < rows
     channel = tl.arange(0, width)[None, :]
-    inside = valid[:, None] & (channel < dim)
+    inside = valid[:, None] & (channel < dim) & (from_out != 0)
     a = tl.load(out.base + offset_of(out, batch, head, row)[:, None] + channel, inside, 0.0)
     b = tl.load(d_out.base + offset_of(d_out, batch, head, row)[:, None] + channel, inside, 0.0)
     delta = tl.sum(a.to(tl.float32) * b.to(tl.float32), 1)
@@ -63,17 +78,15 @@ def _row_statistics(
         delta -= tl.load(d_lse + flat, valid)
     natural = tl.load(lse + flat, valid, -INFINITY)
     empty = natural == -INFINITY
-    low = tl.where(empty, INFINITY, natural * LOG2E).to(tl.uint32, bitcast=True).to(tl.int64)
-    high = tl.where(empty, 0.0, delta).to(tl.int32, bitcast=True).to(tl.int64)
-    tl.store(
-        statistics.base + offset_of(statistics, batch, head) + row,
-        high << 32 | low,
-        row < statistics.head,
-    )
+    found = Statistics(tl.where(empty, INFINITY, natural * LOG2E), tl.where(empty, 0.0, delta))
+    store_statistics(statistics, batch, head, row, found, row < statistics.head)
 
 
 def inputs_of(call: BackwardCall, alignment: int, step: int) -> Inputs:
-    """The kernels' inputs. This launches the kernel that works out the statistics."""
+    """The kernels' inputs. This launches the kernel that works out the statistics.
+
+    It leaves an exact delta for `query_gradients` to add.
+    """
     batch, heads, rows, dim = call.out.shape
     pitch = -(-rows // step) * step
     storage = call.lse.new_empty(batch * heads * pitch + _LARGEST_TILE, dtype=torch.int64)
@@ -83,7 +96,8 @@ def inputs_of(call: BackwardCall, alignment: int, step: int) -> Inputs:
     height = min(4096 // width, 64)
     tensors = out, d_out, call.lse, call.d_lse, statistics
     grid = (batch * heads * -(-pitch // height),)
-    launch(_row_statistics, grid, *tensors, heads, rows, dim, width, height)
+    from_out = int(not call.needs_exact_delta)
+    launch(_row_statistics, grid, *tensors, from_out, heads, rows, dim, width, height)
     q, k, v = call.forward.q, call.forward.k, call.forward.v
     return Inputs(
         strided(q, alignment), strided(k, alignment), strided(v, alignment), d_out, statistics

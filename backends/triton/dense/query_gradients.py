@@ -4,8 +4,10 @@ import triton.language as tl
 
 from attnkit.backends.triton.dense.gradients import (
     Inputs,
+    Statistics,
     score_gradients,
     statistics_of,
+    store_statistics,
     weights_of,
 )
 from attnkit.backends.triton.dense.jobs import Batch, Schedule, held_lines, locate
@@ -39,6 +41,7 @@ def query_gradients(
     d_q: Strided,
     config: tl.constexpr,
 ) -> None:
+    """Without `d_q`, it adds each row's mean weight gradient to its delta instead."""
     dim: tl.constexpr = config.head_dim
     value_dim: tl.constexpr = config.value_dim
     keys, values = Stream(inputs.k, k_main, k_tail), Stream(inputs.v, v_main, v_tail)
@@ -51,7 +54,7 @@ def query_gradients(
         d_out_lines = lines_of(inputs.d_out, job.rows, rows.head, rows.index, rows.valid)
         d_out = hold(d_out_lines, value_dim, config)
         statistics = statistics_of(inputs, job.rows, rows.head, 0, rows.index, config)
-        total = zeros(config.held, dim, config)
+        total, delta = zeros(config.held, dim, config), statistics.delta
         for number in range(walk.first, walk.last):
             visit = visit_of(walk, number, options.mask, config)
             tile = tile_of(options, terms, job, rows.index, walk.band, visit, config)
@@ -60,7 +63,16 @@ def query_gradients(
             dots = products(q, k, dim, config)
             d_weights = products(d_out, v, value_dim, config)
             weights = weights_of(dots, statistics, options, terms, job, tile, config)
-            d_scores = score_gradients(weights, d_weights, statistics, terms)
-            total = accumulate(total, d_scores * weights.slope, k, dim, config)
-        lines = lines_of(d_q, job.rows, rows.head, rows.index, rows.valid)
-        store(lines, scaled(total, terms.scale), dim, config)
+            if d_q is None:
+                uncentred = Statistics(statistics.lse, 0.0)
+                delta += tl.sum(score_gradients(weights, d_weights, uncentred, terms), 1)[:, None]
+            else:
+                d_scores = score_gradients(weights, d_weights, statistics, terms)
+                total = accumulate(total, d_scores * weights.slope, k, dim, config)
+        if d_q is None:
+            row, valid = (job.rows.token + rows.index)[:, None], rows.valid[:, None]
+            exact = Statistics(statistics.lse, delta)
+            store_statistics(inputs.statistics, job.rows.batch, rows.head, row, exact, valid)
+        else:
+            lines = lines_of(d_q, job.rows, rows.head, rows.index, rows.valid)
+            store(lines, scaled(total, terms.scale), dim, config)

@@ -108,7 +108,8 @@ class BackwardConfigs:
     """None if one kernel has the registers for both dK and dV."""
     queries: Config | None
     """None in the fused form."""
-    mask: Config
+    sums: Config
+    """For the mask's gradient and exact deltas. It holds no operand, and so fits any chip."""
 
 
 def backward_configs(problem: Problem, knobs: Knobs) -> BackwardConfigs:
@@ -126,6 +127,7 @@ def backward_configs(problem: Problem, knobs: Knobs) -> BackwardConfigs:
         keys=_staged(problem, knobs, replace(keys, fused=fused)),
         values=None if together else _staged(problem, knobs, values),
         queries=None if fused else _staged(problem, knobs, queries),
-        # It holds nothing from tile to tile, so it reads its operands as for a wide head.
-        mask=replace(base, held=64, step=64, slice_width=64, warps=4),
+        sums=replace(
+            base, held=64, step=64, slice_width=64, warps=4, descriptors=False, paired=False
+        ),
     )

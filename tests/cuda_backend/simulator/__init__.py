@@ -43,6 +43,7 @@ class Simulator:
     """Stands in for `runtime.Gpu`, for its launcher and for the compiler."""
 
     index, units, l2_bytes, device = -1, DEVICE.units, 1 << 18, torch.device("cpu")
+    counter = runtime.Gpu.counter
 
     def __init__(self, folder):
         self.launcher = self
