@@ -33,6 +33,8 @@ SAMPLE = [
     paged(1),
     paged(1, features="causal scales", pages=E4M3),
     paged(8, features=EVERY_OPTION),
+    paged(8, (64, 192)),
+    paged(8, (64, 256)),
     paged(4096, features="causal varlen"),
     mla(16),
     mla(128, 2),

@@ -16,6 +16,8 @@ _MOST_STAGES = 8
 _NARROW_RING_BYTES = 64 * 1024
 """Enough to keep the memory busy. A larger ring is slower."""
 _TILE_REGISTERS = 160
+_WIDEST_IN_TWO_BLOCKS = 192
+"""A `wgmma` must fit the 128 registers that a thread then starts with."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,8 @@ def layout_of(problem: Problem, rows: int, keys: int, prefetch: bool) -> Layout 
     room = problem.device.shared_memory
     # Two blocks cover each other's pauses between jobs.
     half = (room - _RESERVED_BYTES) // 2
-    blocks = 2 if groups == 1 and fixed + 2 * stage <= half else 1
+    modest = groups == 1 and (rows == NARROW_ROWS or value_width <= _WIDEST_IN_TWO_BLOCKS)
+    blocks = 2 if modest and fixed + 2 * stage <= half else 1
     most = max(_NARROW_RING_BYTES // stage, 2) if rows == NARROW_ROWS else _MOST_STAGES
     stages = min(((half if blocks == 2 else room) - fixed) // stage, most if prefetch else 1)
     if stages < 1 + prefetch:
