@@ -13,6 +13,7 @@ from attnkit.backends.cuda.passes import (
     SCHEDULES,
     Tiling,
     padded_dims,
+    rooms,
     slice_width,
     tile_bytes,
 )
@@ -64,17 +65,22 @@ def _shape(
     fixed = tile_bytes(own, head_dim, value_dim * score) + 2 * tile_bytes(own, streamed) * fused
     stage = tile_bytes(streamed, head_dim, value_dim) + 8 * streamed
     staging = own * _STAGING_BYTES_PER_ROW
-    for stages, staged in product(
-        (3, 2) if prefetch else (1,), (True, False) if fused else (False,)
+    units = rooms(problem, own // GROUP_ROWS, max(head_width * score, value_width * value))
+    for (blocks, room), stages, staged in product(
+        # A block that shares its unit has eight registers fewer.
+        units if registers <= _TILE_REGISTERS - 8 else units[-1:],
+        (3, 2) if prefetch else (1,),
+        (True, False) if fused else (False,),
     ):
         size = -(-(fixed + stages * stage + staging * staged + _BARRIER_BYTES) // 1024) * 1024
-        if size <= problem.device.shared_memory:
+        if size <= room:
             return PassShape(
                 tiling=Tiling(
                     own=own,
                     streamed=streamed,
                     stages=stages,
                     shared_bytes=size,
+                    blocks_per_unit=blocks,
                     owns_keys=owns_keys,
                 ),
                 score_gradient=score,

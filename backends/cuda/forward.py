@@ -18,11 +18,13 @@ from attnkit.backends.cuda.arguments import (
 from attnkit.backends.cuda.fp8 import Widen, in_pairs
 from attnkit.backends.cuda.passes import (
     CHUNK,
+    GROUP_ROWS,
     SCHEDULES,
     Pass,
     Tiling,
     is_fp8,
     padded_dims,
+    rooms,
     slice_width,
     tile_bytes,
 )
@@ -31,11 +33,13 @@ from attnkit.backends.cuda.structs import POINTER
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import BoundForward, ForwardCall, output_dtype
 from attnkit.dispatch.problem import Problem
+from attnkit.errors import KernelError
 
 # What a thread has for tiles by `block_m`, once addresses and the softmax have had their share.
 _TILE_REGISTERS = {128: 204, 192: 132, 64: 204}
 _FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12}
 _BARRIER_BYTES = 1024
+_MOST_STAGES = 3
 
 
 def _dims(problem: Problem) -> tuple[int, int]:
@@ -60,11 +64,24 @@ def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
     return _TILE_REGISTERS[block_m] - tiles - features
 
 
-def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling:
-    head_dim, value_dim = _dims(problem)[0], _result_width(problem)
-    stages = 2 if prefetch else 1
-    tiles = tile_bytes(block_m, head_dim) + stages * tile_bytes(block_n, head_dim, value_dim)
-    return Tiling(own=block_m, streamed=block_n, stages=stages, shared_bytes=tiles + _BARRIER_BYTES)
+def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling | None:
+    """None if such tiles do not fit the registers or the shared memory."""
+    if _spare_registers(problem, block_m, block_n) < 0:
+        return None
+    head_dim, width = _dims(problem)[0], _result_width(problem)
+    fixed = tile_bytes(block_m, head_dim) + _BARRIER_BYTES
+    stage = tile_bytes(block_n, head_dim, width)
+    for blocks, room in rooms(problem, block_m // GROUP_ROWS, width):
+        stages = min((room - fixed) // stage, _MOST_STAGES if prefetch else 1)
+        if stages > prefetch:
+            return Tiling(
+                own=block_m,
+                streamed=block_n,
+                stages=stages,
+                shared_bytes=fixed + stages * stage,
+                blocks_per_unit=blocks,
+            )
+    return None
 
 
 def variants(problem: Problem) -> list[Knobs]:
@@ -73,8 +90,7 @@ def variants(problem: Problem) -> list[Knobs]:
     return [
         {"block_m": block_m, "block_n": block_n, "prefetch": prefetch, "schedule": schedule}
         for prefetch, block_m, block_n in product((True, False), _TILE_REGISTERS, widths)
-        if _tiling(problem, block_m, block_n, prefetch).shared_bytes <= problem.device.shared_memory
-        and _spare_registers(problem, block_m, block_n) >= 0
+        if _tiling(problem, block_m, block_n, prefetch)
         for schedule in SCHEDULES
     ]
 
@@ -91,13 +107,16 @@ class Forward:
 
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         block_m, block_n = int(knobs["block_m"]), int(knobs["block_n"])
+        tiling = _tiling(problem, block_m, block_n, bool(knobs["prefetch"]))
+        if tiling is None:
+            raise KernelError(f"cuda has no forward variant {dict(knobs)}")
         head_dim, self._slice_width = dims = _dims(problem)
         spare = _spare_registers(problem, block_m, block_n)
         # A float mask's loads take whatever registers are free.
         holds_queries = spare >= head_dim // 4 and "float_mask" not in problem.features
         self._pass = Pass(
             problem,
-            _tiling(problem, block_m, block_n, bool(knobs["prefetch"])),
+            tiling,
             dims,
             paired=knobs["schedule"] == "paired",
             base2=_needs_base2(problem.features),

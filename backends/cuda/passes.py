@@ -20,6 +20,10 @@ CHUNK = 64
 SCHEDULES = ("tiles", "paired")
 _WIDEST_RESULT = 256
 _LEAST_SECTION_WAVES = 2
+_RESERVED_BYTES = 1024
+"""What the hardware takes for each further block on a compute unit."""
+_WIDEST_IN_TWO_BLOCKS = 192
+"""A `wgmma` must fit the 128 registers that a thread then starts with."""
 
 
 def is_fp8(dtype: str) -> bool:
@@ -46,6 +50,16 @@ def tile_bytes(rows: int, *dims: int) -> int:
     return sum(rows * -(-dim // CHUNK) * 128 for dim in dims)
 
 
+def rooms(problem: Problem, groups: int, widest_result: int) -> list[tuple[int, int]]:
+    """How many blocks could share a compute unit, the most first, and each one's shared memory.
+
+    Two blocks of one warpgroup cover each other's softmax, and their pauses between tiles.
+    """
+    whole = problem.device.shared_memory
+    twins = groups == 1 and widest_result <= _WIDEST_IN_TWO_BLOCKS
+    return [*[(2, (whole - _RESERVED_BYTES) // 2)] * twins, (1, whole)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
     """A block keeps `own` rows of queries or keys, and streams tiles of the other axis."""
@@ -54,6 +68,7 @@ class Tiling:
     streamed: int
     stages: int
     shared_bytes: int
+    blocks_per_unit: int
     owns_keys: bool = False
 
 
@@ -96,7 +111,7 @@ class Pass:
         self.packed = "varlen" in features
         self._paired = paired
         self._sorted = features.isdisjoint(("mask", "varlen"))
-        self._uneven = not (self._sorted and features.isdisjoint(("causal", "window")))
+        self.uneven = not (self._sorted and features.isdisjoint(("causal", "window")))
         self._streamed_row_bytes = 2 * (head_dim + value_dim)
         program = Program(
             path=f"cuda/{problem.op}.cu",
@@ -109,6 +124,7 @@ class Pass:
                 "streamed_rows": tiling.streamed,
                 "stages": tiling.stages,
                 "shared_bytes": tiling.shared_bytes,
+                "blocks_per_unit": tiling.blocks_per_unit,
                 "owns_keys": tiling.owns_keys,
                 "packed": self.packed,
                 "base2": base2,
@@ -140,24 +156,26 @@ class Pass:
         tiles = tile_count(call, kv_len if owns_keys else q_len, self.tiling.own)
         all_heads = batch * heads
         count = all_heads * (-(-tiles // 2) if self._paired else tiles)
-        counted = count > gpu.units and self._uneven and not self._paired
-        section = all_heads if count <= gpu.units else 1
+        resident = gpu.units * self.tiling.blocks_per_unit
+        counted = count > resident and self.uneven and not self._paired
+        section = all_heads if count <= resident else 1
         if counted:
             streamed_rows = q_len * q_heads // heads if owns_keys else kv_len
             sharing = 1 if owns_keys else heads // kv_heads
             streamed_bytes = streamed_rows * self._streamed_row_bytes
-            section = _section(all_heads, tiles, sharing, streamed_bytes, gpu)
+            section = _section(all_heads, tiles, sharing, gpu.l2_bytes // streamed_bytes, resident)
             # Dealing sorted tiles back and forth balances them as well, and needs no memset.
             counted = section < all_heads or not self._sorted
         fields = all_heads, tiles, section, heads, self._paired
-        return Schedule(min(count, gpu.units), counted, fields)
+        return Schedule(min(count, resident), counted, fields)
 
 
-def _section(heads: int, tiles: int, sharing: int, streamed_bytes: int, gpu: Gpu) -> int:
-    """How many heads to interleave, where runs of `sharing` heads stream the same bytes."""
-    # Each half of the L2 cache keeps its own copy of what both halves read.
-    fitting = gpu.l2_bytes // 3 // streamed_bytes
+def _section(heads: int, tiles: int, sharing: int, cached: int, resident: int) -> int:
+    """How many heads to interleave. Runs of `sharing` heads stream the same bytes, and the L2
+    cache has room for `cached` runs."""
+    # Each half of the cache keeps its own copy of what both halves read.
+    fitting = cached // 3
     # The last section's short tiles even out the finish only if there are enough of them.
-    fitting = max(fitting, -(-_LEAST_SECTION_WAVES * gpu.units // (tiles * sharing)), 1)
+    fitting = max(fitting, -(-_LEAST_SECTION_WAVES * resident // (tiles * sharing)), 1)
     runs = heads // sharing
     return -(-runs // -(-runs // fitting)) * sharing

@@ -306,7 +306,8 @@ private:
   Cursor<kStages> at_;
 };
 
-extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void attnkit_backward(
+extern "C" __global__
+__launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void attnkit_backward(
     PARAMETER TensorMap own_head, PARAMETER TensorMap own_value, PARAMETER TensorMap streamed_head,
     PARAMETER TensorMap streamed_value, PARAMETER Shape shape, PARAMETER Schedule schedule,
     PARAMETER Scoring scoring, PARAMETER Mask mask, PARAMETER Mask d_mask,
@@ -322,7 +323,7 @@ extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void a
     shared.pipeline.init(1, 4 * kGroups);
     shared.fused_pipeline.init(4 * kGroups, 4 * kGroups);
   }
-  specialise_warps<kGroups, Config::kProducerRegisters>(
+  specialise_warps<Registers<kGroups, Config::kProducerRegisters, Config::kBlocksPerUnit>>(
       [&] { Producer(arguments, shared).run(); },
       [&](int group) { Consumer(arguments, shared, group).run(); });
 }

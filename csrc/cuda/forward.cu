@@ -235,7 +235,8 @@ private:
   Cursor<kStages> k_at_, v_at_;
 };
 
-extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void attnkit_forward(
+extern "C" __global__
+__launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void attnkit_forward(
     PARAMETER TensorMap q, PARAMETER TensorMap k, PARAMETER TensorMap v, PARAMETER Shape shape,
     PARAMETER Schedule schedule, PARAMETER Scoring scoring, PARAMETER HeadScales scales,
     PARAMETER Mask mask, PARAMETER MaskTiles mask_tiles, PARAMETER Rows out, float *lse) {
@@ -252,7 +253,7 @@ extern "C" __global__ __launch_bounds__((kGroups + 1) * kGroupThreads, 1) void a
     for (auto &tile : shared.v)
       for (int i = threadIdx.x; i < tile.kChunkBytes / 4; i += blockDim.x)
         reinterpret_cast<u32 *>(tile.chunks[Values::kChunks])[i] = Element::pack(1.0f, 1.0f);
-  specialise_warps<kGroups, Config::kProducerRegisters>(
+  specialise_warps<Registers<kGroups, Config::kProducerRegisters, Config::kBlocksPerUnit>>(
       [&] { Producer(arguments, shared).run(); },
       [&](int group) { Consumer(arguments, shared, group).run(); });
 }

@@ -87,24 +87,33 @@ private:
   int group_;
 };
 
-// Runs `produce` on the first warp and `consume(group)` on kGroups further warpgroups, which get
-// the registers that the first one gives up. Thread 0 must have initialised the barriers.
-template <int kGroups, int kProducerRegisters, class Produce, class Consume>
+// Moves registers from a block's first warpgroup, which keeps kKept, to its kGroups others.
+template <int kGroups, int kKept, int kBlocksPerUnit> struct Registers {
+  static constexpr int kAtLaunch = 512 / (kGroups + 1) / kBlocksPerUnit / 8 * 8;
+
+  DEVICE static void give() {
+    if constexpr (kAtLaunch < 256)
+      shrink_registers<kKept>();
+  }
+  DEVICE static void take() {
+    if constexpr (kAtLaunch < 256)
+      grow_registers<(kAtLaunch * (kGroups + 1) - kKept) / kGroups / 8 * 8>();
+  }
+};
+
+// Runs `produce` on the first warp and `consume(group)` on the further warpgroups. `Split` is their
+// `Registers`. Thread 0 must have initialised the barriers.
+template <class Split, class Produce, class Consume>
 DEVICE void specialise_warps(Produce produce, Consume consume) {
-  constexpr int kAtLaunch = 512 / (kGroups + 1) / 8 * 8;
-  constexpr int kConsumerRegisters =
-      (kAtLaunch * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
   fence_async_proxy();
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    if constexpr (kGroups > 1)
-      shrink_registers<kProducerRegisters>();
+    Split::give();
     if (warp == 0)
       produce();
   } else {
-    if constexpr (kGroups > 1)
-      grow_registers<kConsumerRegisters>();
+    Split::take();
     consume(warp / 4 - 1);
   }
 }

@@ -3,21 +3,17 @@
 from dataclasses import dataclass
 from itertools import product
 
-from attnkit.backends.cuda.passes import GROUP_ROWS, GROUP_THREADS, is_fp8, tile_bytes
+from attnkit.backends.cuda.passes import GROUP_ROWS, GROUP_THREADS, is_fp8, rooms, tile_bytes
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
 
 NARROW_ROWS = 16
 
 _BOOKKEEPING_BYTES = 512
-_RESERVED_BYTES = 1024
-"""What the hardware takes for each further block on a compute unit."""
 _MOST_STAGES = 8
 _NARROW_RING_BYTES = 64 * 1024
 """Enough to keep the memory busy. A larger ring is slower."""
 _TILE_REGISTERS = 160
-_WIDEST_IN_TWO_BLOCKS = 192
-"""A `wgmma` must fit the 128 registers that a thread then starts with."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,13 +66,10 @@ def layout_of(problem: Problem, rows: int, keys: int, prefetch: bool) -> Layout 
         if latent:
             fixed += tile_bytes(rows, value_width) + GROUP_THREADS * (keys + 8)
     fixed = _round_up(fixed + _BOOKKEEPING_BYTES, 1024)
-    room = problem.device.shared_memory
-    # Two blocks cover each other's pauses between jobs.
-    half = (room - _RESERVED_BYTES) // 2
-    modest = groups == 1 and (rows == NARROW_ROWS or value_width <= _WIDEST_IN_TWO_BLOCKS)
-    blocks = 2 if modest and fixed + 2 * stage <= half else 1
     most = max(_NARROW_RING_BYTES // stage, 2) if rows == NARROW_ROWS else _MOST_STAGES
-    stages = min(((half if blocks == 2 else room) - fixed) // stage, most if prefetch else 1)
+    *shared_units, alone = rooms(problem, groups, 0 if rows == NARROW_ROWS else value_width)
+    blocks, room = next((unit for unit in shared_units if fixed + 2 * stage <= unit[1]), alone)
+    stages = min((room - fixed) // stage, most if prefetch else 1)
     if stages < 1 + prefetch:
         return None
     return Layout(

@@ -82,8 +82,8 @@ DEVICE void produce(const Arguments &in, Shared<Form> &shared, bool schedules) {
 
 template <class Form> DEVICE void run_block(const Arguments &in) {
   static_assert(sizeof(Shared<Form>) <= Config::kSharedBytes);
-  constexpr int kGroups = kConsumerWarps / 4, kLoaderRegisters = kGroups == 1 ? 72 : 56;
-  constexpr int kAtLaunch = 512 / (kGroups + 1) / Config::kBlocksPerUnit / 8 * 8;
+  constexpr int kGroups = kConsumerWarps / 4;
+  using Split = Registers<kGroups, kGroups == 1 ? 72 : 56, Config::kBlocksPerUnit>;
   Shared<Form> &shared = dynamic_shared<Shared<Form>>();
   if (threadIdx.x == Config::kThreads - 1) {
     shared.queue.pipeline.init(1, 3 + kConsumerWarps);
@@ -94,12 +94,10 @@ template <class Form> DEVICE void run_block(const Arguments &in) {
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    if constexpr (kAtLaunch < 256)
-      shrink_registers<kLoaderRegisters>();
+    Split::give();
     produce(in, shared, warp == 0);
   } else {
-    if constexpr (kAtLaunch < 256)
-      grow_registers<(kAtLaunch * (kGroups + 1) - kLoaderRegisters) / kGroups / 8 * 8>();
+    Split::take();
     typename Form::Consumer consumer(in, shared);
     shared.queue.drain([&](const Work &work, int steps) { consumer.attend(work, steps); });
   }

@@ -12,10 +12,9 @@ DEVICE float4 blended(Blend by, float4 sum, float4 part) {
   return {by.of(sum.x, part.x), by.of(sum.y, part.y), by.of(sum.z, part.z), by.of(sum.w, part.w)};
 }
 
-extern "C" __global__ __launch_bounds__(Config::kThreads, 4) void attnkit_merge(Batch batch,
-                                                                             Results results,
-                                                                             u32 blocks_per_note,
-                                                                             u32 sharers) {
+extern "C" __global__ __launch_bounds__(Config::kThreads,
+                                        4) void attnkit_merge(Batch batch, Results results,
+                                                              u32 blocks_per_note, u32 sharers) {
   const Note note = results.notes[blockIdx.x / blocks_per_note];
   if (note.pieces < 2)
     return;
