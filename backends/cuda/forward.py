@@ -39,7 +39,6 @@ from attnkit.errors import KernelError
 _TILE_REGISTERS = {128: 204, 192: 132, 64: 204}
 _FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12}
 _BARRIER_BYTES = 1024
-_MOST_STAGES = 3
 
 
 def _dims(problem: Problem) -> tuple[int, int]:
@@ -69,16 +68,15 @@ def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Til
     if _spare_registers(problem, block_m, block_n) < 0:
         return None
     head_dim, width = _dims(problem)[0], _result_width(problem)
-    fixed = tile_bytes(block_m, head_dim) + _BARRIER_BYTES
-    stage = tile_bytes(block_n, head_dim, width)
+    stages = 2 if prefetch else 1  # A third slows short sequences down, and speeds nothing up.
+    size = tile_bytes(block_m, head_dim) + stages * tile_bytes(block_n, head_dim, width)
     for blocks, room in rooms(problem, block_m // GROUP_ROWS, width):
-        stages = min((room - fixed) // stage, _MOST_STAGES if prefetch else 1)
-        if stages > prefetch:
+        if size + _BARRIER_BYTES <= room:
             return Tiling(
                 own=block_m,
                 streamed=block_n,
                 stages=stages,
-                shared_bytes=fixed + stages * stage,
+                shared_bytes=size + _BARRIER_BYTES,
                 blocks_per_unit=blocks,
             )
     return None
