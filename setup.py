@@ -23,7 +23,7 @@ setup(
         "attnkit": ["py.typed"],
         "attnkit.bench": ["*.yaml"],
         "attnkit.csrc": ["**/*.h", "**/*.cuh", "**/*.cu", "**/*.hip", "**/*.cpp"],
-        "attnkit.policies": ["*.yaml", "*.json"],
+        "attnkit.policies": ["*.yaml", "*.csv"],
     },
     ext_modules=[
         Pybind11Extension(

@@ -1,10 +1,6 @@
 version: 1
-description: Tiles for the native serving kernels on NVIDIA Hopper. Measured on an H100 for decoding; reasoned for the rest.
+description: Tiles for the native serving kernels on NVIDIA Hopper. Measured on an H200.
 rules:
-  - name: few FP8 queries do not pay for a float16 copy of the values
-    when: {arch: sm90, op: forward, dtype: float8_*, q_len: {max: 128}}
-    avoid: [cuda]
-
   - name: one tile serves both decode and prefill where the batch must not matter
     when: {backend: cuda, op: paged, has: batch_invariant}
     set: {block_m: 64, block_n: 64}
@@ -20,6 +16,10 @@ rules:
         - {kv_heads: {max: 4}, heads: {above: 64}}
     set: {block_m: 64, block_n: 64}
 
+  - name: one sequence or short ones have nothing to even out, and their cuts need no plan
+    when: {backend: cuda, op: paged, any: [{batch: 1}, {kv_len: {max: 1024}}]}
+    set: {schedule: tiles}
+
   - name: large heads keep a decode stage at 32 KiB with fewer keys
     when: {backend: cuda, op: paged, q_len: {max: 2}, head_dim: {above: 128}, kv_dtype: [bf16, fp16]}
     set: {block_n: 32}
@@ -32,13 +32,39 @@ rules:
       any: [{head_dim: {max: 64}}, {head_dim: {max: 128}, kv_dtype: float8_*}]
     set: {block_n: 128}
 
+  - name: a small grid has the shared memory for longer steps
+    when:
+      backend: cuda
+      op: paged
+      head_dim: {max: 128}
+      any:
+        - {kv_len: {max: 512}, tiles_per_unit: {max: 1}}
+        - {q_len: {above: 2, max: 256}, tiles_per_unit: {max: 1}}
+    set: {block_n: 128}
+
   - name: decode is bandwidth, so small tiles share the keys evenly
-    when: {backend: cuda, op: paged, q_len: {max: 2}}
+    when:
+      backend: cuda
+      op: paged
+      any: [{q_len: {max: 4}}, {q_len: {max: 16}, lacks: gqa}]
     set: {block_m: 16, block_n: 64, schedule: stream_k}
 
   - name: a few new tokens still wait for the keys
     when: {backend: cuda, op: paged, q_len: {max: 32}}
     set: {block_m: 64, block_n: 64, schedule: stream_k}
+
+  - name: a small prefill spreads over the chip one warpgroup at a time
+    when: {backend: cuda, op: paged, kv_len: {max: 1024}, tiles_per_unit: {max: 1}}
+    set: {block_m: 64}
+
+  - name: a few waves of chunks over long caches end together only if the keys are shared evenly
+    when:
+      backend: cuda
+      op: paged
+      q_len: {max: 256}
+      kv_len: {min: 4096}
+      tiles_per_unit: {above: 2, max: 8}
+    set: {schedule: stream_k}
 
   - name: large heads have room for a third prefill stage only with fewer keys
     when: {backend: cuda, op: paged, head_dim: {above: 128}}

@@ -1,14 +1,14 @@
 version: 1
-description: Defaults for NVIDIA Hopper. Measured on an H100.
+description: Defaults for NVIDIA Hopper. Measured on an H200.
+# Knobs that no rule sets go to the variant that sm90-timings.csv makes the fastest for the call.
 rules:
-  - name: a few queries need their many keys split, which triton does for small batches and for any option
+  - name: a few queries need their many keys split, which only triton does with these options
     when:
       arch: sm90
       op: forward
       q_len: {max: 16}
       kv_len: {above: 2048}
       any:
-        - tiles_per_unit: {below: 8}
         - has: mask
         - has: alibi
         - has: varlen
@@ -16,103 +16,64 @@ rules:
         - head_dim: {above: 256}
         - value_dim: {above: 256}
     prefer: [triton, cuda, sdpa]
+  - name: few FP8 queries do not pay for a 16-bit copy of the values
+    when: {arch: sm90, op: forward, dtype: float8_*, q_len: {max: 128}}
+    avoid: [cuda]
   - name: native kernels first
     when: {arch: sm90}
     prefer: [cuda, triton, sdpa]
 
-  - name: large heads keep a decode stage at 32 KiB with fewer keys
-    when: {backend: cuda, op: forward, q_len: {max: 2}, kv_len: {above: 2048}, head_dim: {above: 128}}
-    set: {schedule: stream_k, block_n: 32}
-  - name: decoding from a long dense cache is bandwidth, so small tiles share the keys evenly
-    when: {backend: cuda, op: forward, q_len: {max: 2}, kv_len: {above: 2048}}
-    set: {schedule: stream_k, block_m: 16, block_n: 64}
-  - name: a few queries still wait for the keys
-    when: {backend: cuda, op: forward, q_len: {max: 16}, kv_len: {above: 2048}}
-    set: {schedule: stream_k, block_m: 64, block_n: 64}
-
-  - name: few rows or few tiles spread over the chip one warpgroup at a time
+  # A decode loop has a new length at each step, and would wait for an estimate each time.
+  - name: decoding from a long or a shared cache is bandwidth, so small tiles share the keys evenly
     when:
       backend: cuda
       op: forward
+      q_len: {max: 2}
+      any: [{kv_len: {above: 1024}}, {has: gqa, kv_len: {above: 256}, tiles_per_unit: {min: 4}}]
+    set: {schedule: stream_k, block_m: 16, block_n: 128, prefetch: true}
+  - name: decoding from a short cache is as quick as its launch, which is cheapest for plain tiles
+    when: {backend: cuda, op: forward, q_len: {max: 2}, kv_len: {above: 128}}
+    set: {schedule: tiles, block_m: 64, block_n: 128, prefetch: true}
+  - name: so is a small grid of a few queries
+    when:
+      backend: cuda
+      op: forward
+      q_len: {max: 64}
+      kv_len: {max: 1024}
+      tiles_per_unit: {max: 2}
+    set: {schedule: tiles}
+
+  - name: the estimate does not see how few keys a window, a mask or packing leaves to each tile
+    when:
+      backend: cuda
+      op: forward
+      q_len: {above: 256}
+      kv_len: {above: 256}
+      tiles_per_unit: {min: 4}
+      head_dim: {above: 64}
+      any: [{has: window}, {has: mask}, {has: varlen}]
+    set: {block_m: 128, block_n: 128, schedule: tiles}
+  - name: pairs balance only a plain triangle
+    when:
+      backend: cuda
+      op: [forward, backward]
+      any: [{has: window}, {has: mask}, {has: varlen}]
+    set: {schedule: tiles}
+
+  # The table ends at head dim 256.
+  - name: few rows or few tiles of the widest heads spread over the chip one warpgroup at a time
+    when:
+      backend: cuda
+      op: forward
+      head_dim: {above: 256}
       any: [{q_len: {max: 64}}, {tiles_per_unit: {max: 1}}]
     set: {block_m: 64}
-  - name: few keys fill one small tile
-    when: {backend: cuda, op: forward, kv_len: {max: 64}}
-    set: {block_n: 64}
-  - name: a small causal grid fits one wave of pairs
-    when:
-      backend: cuda
-      op: [forward, backward]
-      has: causal
-      lacks: [window, mask, varlen]
-      kv_len: {max: 1024}
-      tiles_per_unit: {above: 1, below: 2}
-    set: {block_m: 64, schedule: paired}
-  - name: just over one wave of 128-row tiles fits one of 192
-    when:
-      backend: cuda
-      op: forward
-      value_dim: {max: 128}
-      lacks: float_mask
-      q_len: {min: 512}
-      tiles_per_unit: {min: 2, max: 2.75}
-    set: {block_m: 192}
-  - name: many short causal sequences balance in pairs, with no counter to clear
-    when:
-      backend: cuda
-      op: [forward, backward]
-      has: causal
-      lacks: [window, mask, varlen]
-      kv_len: {max: 512}
-      tiles_per_unit: {min: 16}
-    set: {schedule: paired}
-  - name: small heads and FP8 are bound by the softmax, which a third warpgroup hides
-    when:
-      backend: cuda
-      op: forward
-      q_len: {above: 1024}
-      tiles_per_unit: {min: 6}
-      any:
-        - {head_dim: {max: 64}, value_dim: {max: 64}}
-        - {dtype: float8_*, value_dim: {max: 128}}
-    set: {block_m: 192}
-  - name: long plain calls read each key once for three warpgroups
-    when:
-      backend: cuda
-      op: forward
-      dtype: [float16, bfloat16]
-      head_dim: {above: 96, max: 128}
-      value_dim: {max: 128}
-      lacks: [window, mask, varlen, softcap, alibi, dropout]
-      q_len: {min: 4096}
-      kv_len: {min: 4096}
-      tiles_per_unit: {min: 12}
-    set: {block_m: 192}
-
-  - name: large heads leave no room to fuse dQ
+  - name: the widest heads leave no room to fuse dQ
     when:
       backend: cuda
       op: backward
-      any: [{head_dim: {above: 128}}, {value_dim: {above: 128}}]
+      any: [{head_dim: {above: 256}}, {value_dim: {above: 256}}]
     set: {backward: split}
-  - name: a small grid spreads over the chip in small tiles
-    when: {backend: cuda, op: backward, kv_len: {max: 1024}, tiles_per_unit: {max: 2}}
-    set: {block_n: 64, block_m: 64}
-  - name: few keys under many queries leave few tiles
-    when: {backend: cuda, op: backward, kv_len: {max: 128}, q_len: {min: 1024}}
-    set: {block_n: 64}
   - name: the widest heads stream too much for the L2 cache to interleave them
-    when: {backend: cuda, op: backward, has: causal, lacks: [mask, varlen], head_dim: {above: 256}}
+    when: {backend: cuda, op: backward, has: causal, head_dim: {above: 256}}
     set: {schedule: paired}
-  - name: 48 rows leave the registers for dK and dV in one pass
-    when: {backend: cuda, op: backward, head_dim: {above: 128, max: 192}, value_dim: {max: 128}}
-    set: {block_m: 48}
-  - name: over few keys, clearing and rounding dQ's sums costs more than a second pass
-    when:
-      backend: cuda
-      op: backward
-      any:
-        - {kv_len: {max: 256}, tiles_per_unit: {min: 4}}
-        - {kv_len: {max: 1024}, tiles_per_unit: {min: 16}}
-        - {kv_len: {max: 1024}, tiles_per_unit: {max: 2}, head_dim: {above: 64}}
-    set: {backward: split}

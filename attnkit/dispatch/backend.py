@@ -16,6 +16,8 @@ KnobValue = int | bool | str
 Knobs = Mapping[str, KnobValue]
 Kernel = Callable[[Any], Any]
 """Takes the op's call object and returns its result: see `attnkit.dispatch.calls`."""
+Chooser = Callable[[Problem], int]
+"""From a problem to the index of its fastest variant: see `Backend.chooser`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +58,15 @@ class Backend(ABC):
         return False
 
     def variants(self, problem: Problem) -> Sequence[Knobs]:
-        """Every set of knobs that runs `problem` on its chip. Ties go to the earlier one."""
+        """Every set of knobs that runs `problem` on its chip, the most likely first."""
         return ({},)
+
+    def chooser(self, problem: Problem, variants: Sequence[Knobs]) -> Chooser | None:
+        """What breaks the tie among the `variants` that the policy leaves open.
+
+        It is called once for each new set of lengths, with a problem that differs only in those.
+        """
+        return None
 
     def open_knobs(self, problem: Problem) -> Mapping[str, KnobValue]:
         """Knobs that take any value with any variant, such as `kv_splits`, and their defaults."""

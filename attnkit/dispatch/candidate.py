@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from attnkit.dispatch.backend import Backend, Knobs, KnobValue
+from attnkit.dispatch.backend import Backend, Chooser, Knobs, KnobValue
 from attnkit.dispatch.notices import describe_error
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.registry import Broken, why_unavailable
@@ -22,6 +22,8 @@ class Candidate:
     reasons: list[str] = field(default_factory=list)
     knobs: dict[str, KnobValue] = field(default_factory=dict)
     last_resort: bool = False
+    chooser: Chooser | None = None
+    """What chose among the variants that the wishes left, by the problem's exact lengths."""
 
     @property
     def unmet(self) -> list[Wish]:
@@ -73,7 +75,10 @@ def _configure(candidate: Candidate, backend: Backend, wishes: Sequence[Wish]) -
         return
     for wish in wishes:
         variants = _nearest(variants, wish)
-    candidate.knobs = dict(variants[0])
+    if len(variants) > 1:
+        candidate.chooser = backend.chooser(candidate.problem, variants)
+    index = candidate.chooser(candidate.problem) if candidate.chooser else 0
+    candidate.knobs = dict(variants[index])
     for knob, default in backend.open_knobs(candidate.problem).items():
         wanted = candidate.wishes.get(knob)
         candidate.knobs[knob] = wanted.value if wanted else default

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attnkit.dispatch import layers, registry
-from attnkit.dispatch.backend import Knobs, KnobValue
+from attnkit.dispatch.backend import Chooser, Knobs, KnobValue
 from attnkit.dispatch.candidate import Candidate, weigh
 from attnkit.dispatch.facts import describe, facts_of
 from attnkit.dispatch.layers import PolicyLike
@@ -43,15 +43,19 @@ class Decision:
     passed_over: list[str]
     """The preferred backends that rank above `backend`."""
     chosen: Candidate | None = field(compare=False)
+    choosers: tuple[Chooser, ...] = field(compare=False)
+    """Lengths on the same side of each limit get the same decision if these answer the same."""
 
     def choices(self) -> list[tuple[str, str, str]]:
         """What was chosen, its value and its source: the backend, requirements, then knobs."""
         rows = [("backend", self.backend or "none", self.sources["backend"])]
         names = [name for name in self.sources if name in self.problem.features]
         rows += [("require", name, self.sources[name]) for name in names]
+        estimated = self.chosen and self.chosen.chooser
+        own = "the backend's estimate of the fastest" if estimated else "the backend's own choice"
         for knob in {**self.requested, **self.knobs}:
             value = spell(self.knobs[knob]) if knob in self.knobs else "not honoured"
-            source = self.sources.get(knob, "the backend's own choice")
+            source = self.sources.get(knob, own)
             if knob in self.requested and self.knobs.get(knob) != self.requested[knob]:
                 how = "not honoured: " if knob in self.knobs else ""
                 source = f"{how}{spell(self.requested[knob])} was requested by {source}"
@@ -132,6 +136,7 @@ def decide_by(rules: Sequence[Rule], problem: Problem, waived: Collection[str] =
         why = "the last resort" if chosen.last_resort else "the first that can run the call"
 
     asked = chosen or (candidates[0] if forced else weigh("", _NOBODY, problem, request))
+    ahead = candidates[: candidates.index(chosen) + 1] if chosen else []
     return Decision(
         problem=asked.problem,
         backend=chosen.name if chosen else None,
@@ -148,6 +153,8 @@ def decide_by(rules: Sequence[Rule], problem: Problem, waived: Collection[str] =
         asked_for=bool(order and order.by_user and asked.name in (forced, *order.prefer[:1])),
         passed_over=[name for name in preferred if ranks[name] < ranks.get(asked.name, len(ranks))],
         chosen=chosen,
+        # A backend ahead may have failed with this variant only.
+        choosers=tuple(c.chooser for c in ahead if c.chooser),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attnkit.dispatch import first_use, registry
-from attnkit.dispatch.backend import Backend, Kernel, Knobs
+from attnkit.dispatch.backend import Backend, Chooser, Kernel, Knobs
 from attnkit.dispatch.candidate import Candidate
 from attnkit.dispatch.decision import Decision, decide_by, failures, spell
 from attnkit.dispatch.facts import describe
@@ -23,13 +23,23 @@ _NOT_THE_KERNELS_FAULT = (torch.OutOfMemoryError, MemoryError, InputError)
 class Plan:
     """A backend's name, its knobs and its kernel. Call `plan.kernel(call)`."""
 
-    __slots__ = ("_problem", "_rules", "_waived", "backend", "features", "kernel", "knobs")
+    __slots__ = (
+        "_problem",
+        "_rules",
+        "_waived",
+        "backend",
+        "choosers",
+        "features",
+        "kernel",
+        "knobs",
+    )
 
     backend: str
     knobs: Knobs
     kernel: Kernel
     features: frozenset[str]
     """The problem's, and those that the policy requires."""
+    choosers: tuple[Chooser, ...]
 
     def __init__(self, rules: Sequence[Rule], problem: Problem, waived: Collection[str]) -> None:
         self._rules, self._problem, self._waived = rules, problem, waived
@@ -68,7 +78,7 @@ class Plan:
             return result
 
         self.backend, self.knobs, self.features = chosen.name, chosen.knobs, chosen.problem.features
-        self.kernel = first_launch
+        self.kernel, self.choosers = first_launch, decision.choosers
         _report(decision, chosen, fell_back)
 
     def _move_on(self, decision: Decision, chosen: Candidate, error: Exception) -> None:

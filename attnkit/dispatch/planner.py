@@ -2,7 +2,8 @@
 
 Problems that differ only in their lengths form a family. Every limit on a length is data, in a
 descriptor or a rule, so a family keeps one plan for each cell between the limits, and a cached
-decision always equals a fresh one.
+decision always equals a fresh one. Where a backend chooses by the exact lengths, a cell has a plan
+for each choice.
 """
 
 from bisect import bisect_right
@@ -30,11 +31,20 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 MOST_FAMILIES = 1024
-MOST_PLANS_IN_A_FAMILY = 128
+MOST_PLANS_IN_A_FAMILY = 256
 
 
 class _Family:
-    __slots__ = ("batch", "kv_len", "plans", "q_len", "recorder", "rules", "tiles_per_unit")
+    __slots__ = (
+        "batch",
+        "exact",
+        "kv_len",
+        "plans",
+        "q_len",
+        "recorder",
+        "rules",
+        "tiles_per_unit",
+    )
 
     def __init__(self, rules: Sequence[Rule], problem: Problem) -> None:
         edges = thresholds(rules, facts_of(problem))
@@ -48,7 +58,29 @@ class _Family:
         self.q_len = sorted(edges["q_len"])
         self.kv_len = sorted(edges["kv_len"])
         self.tiles_per_unit = sorted(edges["tiles_per_unit"])
-        self.plans: dict[tuple[int, int, int, int], Plan] = {}
+        self.plans: dict[tuple[int, ...], Plan] = {}
+        self.exact: dict[tuple[int, int, int], Plan] = {}
+
+    def plan(self, p: Problem, waived: tuple[str, ...]) -> Plan:
+        cell = (
+            bisect_right(self.batch, p.batch),
+            bisect_right(self.q_len, p.q_len),
+            bisect_right(self.kv_len, p.kv_len),
+            bisect_right(self.tiles_per_unit, p.tiles_per_unit) if self.tiles_per_unit else 0,
+        )
+        first = self.plans.get(cell)
+        plan = first or self._keep(cell, Plan(self.rules, p, waived))
+        if plan.choosers:
+            choice = (*cell, *(choose(p) for choose in plan.choosers))
+            plan = self.plans.get(choice) or self._keep(
+                choice, Plan(self.rules, p, waived) if first else plan
+            )
+            _store(self.exact, (p.batch, p.q_len, p.kv_len), plan, MOST_PLANS_IN_A_FAMILY)
+        return plan
+
+    def _keep(self, key: tuple[int, ...], plan: Plan) -> Plan:
+        _store(self.plans, key, plan, MOST_PLANS_IN_A_FAMILY)
+        return plan
 
 
 # No lock guards this, so no fork can inherit a held one. Threads that race make equal plans.
@@ -78,16 +110,7 @@ def plan_for(
     if family is None:
         family = _Family(layers.stack(backend, policy, knobs), p)
         _store(families, key, family, MOST_FAMILIES)
-    cell = (
-        bisect_right(family.batch, p.batch),
-        bisect_right(family.q_len, p.q_len),
-        bisect_right(family.kv_len, p.kv_len),
-        bisect_right(family.tiles_per_unit, p.tiles_per_unit) if family.tiles_per_unit else 0,
-    )
-    plan = family.plans.get(cell)
-    if plan is None:
-        plan = Plan(family.rules, p, waived)
-        _store(family.plans, cell, plan, MOST_PLANS_IN_A_FAMILY)
+    plan = family.exact.get((p.batch, p.q_len, p.kv_len)) or family.plan(p, waived)
     if family.recorder is not None:
         family.recorder.add(p)
     return plan

@@ -1,7 +1,7 @@
 """The `stream_k` schedule for dense calls, which runs them on a backend's paged kernels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -20,12 +20,25 @@ _FEATURES = {
 }
 
 
+@dataclass(kw_only=True, slots=True)
+class WholePages(PagedCall):
+    """Sequence `b` is the first `length` keys of page `b`. The table and lengths are unwritten."""
+
+    length: int
+
+    def filled(self) -> PagedCall:
+        """The call for kernels that must read them, at the cost of two launches."""
+        torch.arange(len(self.kv_lengths), out=self.block_table[:, 0])
+        self.kv_lengths.fill_(self.length)
+        return self
+
+
 def _paged_problem(problem: Problem) -> Problem:
     return replace(problem, op="paged", features=problem.features - {"q_offset", "grad"})
 
 
-def _paged_call(call: ForwardCall, out: Tensor, lse: Tensor | None) -> PagedCall:
-    """Each sequence is one page. Paged rows end on the last key, so the window is moved to suit."""
+def _paged_call(call: ForwardCall, out: Tensor, lse: Tensor | None) -> WholePages:
+    """Paged rows end on the last key, so the window is moved to suit."""
     batch, _, q_len, _ = call.q.shape
     length = call.k.shape[2]
     offset = length - q_len if call.q_offset is None else call.q_offset
@@ -33,12 +46,13 @@ def _paged_call(call: ForwardCall, out: Tensor, lse: Tensor | None) -> PagedCall
     if right is not None:
         length = max(min(length, offset + q_len + right), 0)
     shift = offset - (length - q_len)
-    return PagedCall(
+    return WholePages(
         q=call.q.transpose(1, 2).flatten(0, 1),
         k_pages=call.k.transpose(1, 2),
         v_pages=call.v.transpose(1, 2),
-        block_table=torch.arange(batch, dtype=torch.int32, device=out.device)[:, None],
-        kv_lengths=out.new_full((batch,), length, dtype=torch.int32),
+        block_table=out.new_empty((batch, 1), dtype=torch.int32),
+        kv_lengths=out.new_empty(batch, dtype=torch.int32),
+        length=length,
         out=out.flatten(0, 1),
         lse=lse,
         max_seqlen_q=q_len,
@@ -70,6 +84,9 @@ def _tile(knobs: Knobs) -> Mapping[str, object]:
 class StreamingBackend(TableBackend):
     """A table whose `paged` op has a `stream_k` schedule, and lends it to `forward`."""
 
+    knows_whole_pages = False
+    """Whether its paged kernels take a `WholePages` as it is."""
+
     def variants(self, problem: Problem) -> Sequence[Knobs]:
         own = super().variants(problem)
         if problem.op != "forward" or not own or not problem.features <= _FEATURES:
@@ -91,4 +108,7 @@ class StreamingBackend(TableBackend):
         if problem.op != "forward" or knobs.get("schedule") != "stream_k":
             return super().kernel(problem, knobs)
         paged = _paged_problem(problem)
-        return partial(_forward, super().kernel(paged, {**self.open_knobs(paged), **knobs}))
+        kernel = super().kernel(paged, {**self.open_knobs(paged), **knobs})
+        return partial(
+            _forward, kernel if self.knows_whole_pages else lambda call: kernel(call.filled())
+        )

@@ -1,15 +1,18 @@
 """Native kernels for NVIDIA Hopper, compiled at first use."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 
 from attnkit.backends.common.op_table import Op
 from attnkit.backends.common.streams import StreamingBackend
-from attnkit.backends.cuda import backward_passes, forward, serving
+from attnkit.backends.cuda import backward_passes, estimates, forward, serving
 from attnkit.backends.cuda.compiler import nvrtc_version
 from attnkit.backends.cuda.launcher import Launcher, fastest_launcher
+from attnkit.dispatch.backend import Chooser, Knobs
 from attnkit.dispatch.capability import Capability, Exclusion
 from attnkit.dispatch.device import Device
+from attnkit.dispatch.problem import Problem
 
 _FEATURES = (
     *("causal", "window", "q_offset", "nonpositive_scale", "softcap", "alibi", "sinks"),
@@ -65,6 +68,10 @@ def _missing_compiler() -> str | None:
 
 class CudaBackend(StreamingBackend):
     name = "cuda"
+    knows_whole_pages = True
+
+    def chooser(self, problem: Problem, variants: Sequence[Knobs]) -> Chooser | None:
+        return estimates.chooser(problem, variants)
 
     def unavailable(self, device: Device) -> str | None:
         if device.arch != "sm90":

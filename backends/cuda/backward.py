@@ -22,7 +22,8 @@ from attnkit.backends.cuda.arguments import (
 )
 from attnkit.backends.cuda.backward_passes import PassShape, delta_shape, pass_shapes
 from attnkit.backends.cuda.compiler import Program
-from attnkit.backends.cuda.passes import CHUNK, GROUP_ROWS, Pass, Schedule, padded_dims, slice_width
+from attnkit.backends.cuda.loads import group_shares
+from attnkit.backends.cuda.passes import CHUNK, Pass, Schedule, padded_dims, slice_width
 from attnkit.backends.cuda.runtime import Function, Gpu, gpu_at
 from attnkit.backends.cuda.structs import FLOAT, INT, POINTER
 from attnkit.dispatch.backend import Knobs
@@ -32,8 +33,6 @@ from attnkit.errors import KernelError
 
 _ROW_TERM_BYTES = 8
 _MOST_GEOMETRIES = 64
-_TILE_STEPS, _SUM_STEPS = 2, 4
-"""What it costs to start and store a tile, or to read it back; and to launch the shares' sums."""
 
 
 class _Geometry(NamedTuple):
@@ -197,21 +196,12 @@ class Backward:
         return found
 
     def _group_shares(self, gpu: Gpu, call: ForwardCall) -> int:
-        """Into how many shares to cut each group of query heads, so that the call ends soonest."""
         (_, heads, q_len, _), (batch, kv_heads, kv_len, _) = call.q.shape, call.k.shape
-        run, group = self._passes[0][0], heads // kv_heads
-        resident = gpu.units * run.tiling.blocks_per_unit
+        run = self._passes[0][0]
         tiles = batch * kv_heads * -(-kv_len // run.tiling.own)
+        waves = tiles / gpu.units / run.tiling.blocks_per_unit
         rows = q_len if call.cu_seqlens_q is None else q_len / (call.cu_seqlens_q.numel() - 1)
-
-        def steps(shares: int) -> float:
-            """Of 64 rows. Uneven tiles leave no gaps, and average just over half of the longest."""
-            waves = tiles * shares / resident
-            longest = group // shares * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
-            busy = longest * (max(waves * 0.6, 1) if run.uneven else math.ceil(waves))
-            return busy + (shares > 1) * (_SUM_STEPS + _TILE_STEPS * waves)
-
-        return min((shares for shares in range(1, group + 1) if group % shares == 0), key=steps)
+        return group_shares(heads // kv_heads, rows, waves, run.uneven)
 
 
 def _new_gradients(call: ForwardCall, shares: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -63,7 +63,7 @@ def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
     return _TILE_REGISTERS[block_m] - tiles - features
 
 
-def _tiling(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling | None:
+def tiling_of(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling | None:
     """None if such tiles do not fit the registers or the shared memory."""
     if _spare_registers(problem, block_m, block_n) < 0:
         return None
@@ -88,7 +88,7 @@ def variants(problem: Problem) -> list[Knobs]:
     return [
         {"block_m": block_m, "block_n": block_n, "prefetch": prefetch, "schedule": schedule}
         for prefetch, block_m, block_n in product((True, False), _TILE_REGISTERS, widths)
-        if _tiling(problem, block_m, block_n, prefetch)
+        if tiling_of(problem, block_m, block_n, prefetch)
         for schedule in SCHEDULES
     ]
 
@@ -105,7 +105,7 @@ class Forward:
 
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         block_m, block_n = int(knobs["block_m"]), int(knobs["block_n"])
-        tiling = _tiling(problem, block_m, block_n, bool(knobs["prefetch"]))
+        tiling = tiling_of(problem, block_m, block_n, bool(knobs["prefetch"]))
         if tiling is None:
             raise KernelError(f"cuda has no forward variant {dict(knobs)}")
         head_dim, self._slice_width = dims = _dims(problem)

@@ -1,6 +1,7 @@
-"""compute-sanitizer finds no bad access on ragged sizes."""
+"""compute-sanitizer finds no bad access and no race on ragged sizes."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,12 +15,15 @@ from tests.cuda_backend.ragged import PARTS
 @pytest.mark.gpu
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
-def test_memcheck_is_clean(backend, part):
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool, backend, part):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     if backend == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--print-limit=3"]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=3"]
+    # torch's own kernels are not ours to judge, and would take most of the time.
+    command += ["--kernel-name-exclude=kns=at6native"] * (tool == "racecheck")
     command += ["--report-api-errors=no", sys.executable, "-m", "tests.cuda_backend.ragged"]
     run = subprocess.run(
         [*command, backend, str(part)],
@@ -29,4 +33,4 @@ def test_memcheck_is_clean(backend, part):
     )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "ran " in run.stdout
-    assert "ERROR SUMMARY: 0 errors" in run.stdout
+    assert re.search(r"SUMMARY: (0 errors|0 hazards displayed)", run.stdout)

@@ -76,7 +76,7 @@ def test_empty_mask_tiles_are_never_loaded(simulator):
     check_call(q, k, v, mask=mask, backend="cuda")
     # Only a kernel that skips the tile can get past values like these.
     v[:, :, 128:256] = torch.nan
-    assert attention(q, k, v, mask, backend="cuda").isfinite().all()
+    assert attention(q, k, v, mask, backend="cuda", knobs={"block_n": 128}).isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -39,15 +39,17 @@ def test_any_diagonal_and_window(backend, options):
 
 
 @pytest.mark.parametrize(
-    ("features", "q_len", "backend", "schedule"),
+    ("features", "q_len", "backend", "streams"),
     [
-        ("causal q_offset gqa", 1, "cuda", "stream_k"),
-        ("causal q_offset gqa", 8, "cuda", "stream_k"),
-        ("causal q_offset gqa", 512, "cuda", "tiles"),
-        ("mask padding_mask gqa", 1, "triton", "tiles"),
+        ("causal q_offset gqa", 1, "cuda", True),
+        ("causal q_offset gqa", 8, "cuda", True),
+        ("causal q_offset gqa", 4096, "cuda", False),
+        ("mask padding_mask gqa", 1, "triton", False),
     ],
 )
-def test_hopper_shares_out_the_keys_of_few_queries(features, q_len, backend, schedule):
-    decision = decide(hopper_problem("forward", features=features, q_len=q_len, batch=64))
-    assert (decision.backend, decision.knobs["schedule"]) == (backend, schedule)
+def test_hopper_shares_out_the_keys_of_few_queries(features, q_len, backend, streams):
+    decision = decide(
+        hopper_problem("forward", features=features, q_len=q_len, batch=64, kv_heads=8)
+    )
+    assert (decision.backend, decision.knobs["schedule"] == "stream_k") == (backend, streams)
     assert ("kv_splits" in decision.knobs) == (backend == "triton")

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from attnkit.backends.common.scores import score_scale
+from attnkit.backends.common.streams import WholePages
 from attnkit.backends.cuda.arguments import address, head_table, head_table_fields
 from attnkit.backends.cuda.structs import Struct
 from attnkit.dispatch.calls import OPEN
@@ -49,18 +50,21 @@ def capacity(call: PagedCall) -> int:
 def pack_batch(call: PagedCall) -> bytes:
     page_count, page_size, kv_heads, _ = call.k_pages.shape
     table, ranges = call.block_table, call.prefix_ranges
+    lengths, entries, most = call.kv_lengths.data_ptr(), table.data_ptr(), capacity(call)
+    if isinstance(call, WholePages):
+        lengths, entries, most = 0, 0, call.length
     return BATCH.pack(
         address(call.cu_seqlens_q),
         address(call.kv_starts),
-        call.kv_lengths.data_ptr(),
+        lengths,
         address(ranges),
-        table.data_ptr(),
+        entries,
         table.stride(0),
         table.shape[0],
         call.q.shape[0],
         kv_heads,
         call.max_seqlen_q if call.cu_seqlens_q is None else 0,
-        capacity(call),
+        most,
         min(page_count, 2**31 - 1),
         min(page_size, OPEN),
         0 if ranges is None else ranges.shape[1],

@@ -80,7 +80,8 @@ class Dealer:
             splits * jobs or _streams(jobs, self._resident // lanes), jobs * self._most_steps
         )
         blocks, fields = streams * lanes, (self._tiles, lanes, 0, 0, 0, 0, 0)
-        return Deal(blocks, blocks, fields, blocks, 2 * blocks, self._queries, streams // jobs + 1)
+        notes = min(self._jobs, blocks)
+        return Deal(blocks, blocks, fields, notes, 2 * blocks, self._queries, streams // jobs + 1)
 
     def tiles(self, splits: int) -> Deal:
         """Each job in `splits` pieces, or in as many as keep the idle blocks busy."""

@@ -5,7 +5,8 @@
 
 namespace attnkit {
 
-// Where the sequences are. Nothing that these pointers lead to has been checked.
+// Where the sequences are. Nothing that these pointers lead to has been checked. Without a
+// table and lengths, sequence b is `capacity` keys of page b.
 struct Batch {
   const int *q_offsets, *kv_starts, *kv_lengths, *prefix_ranges, *table;
   i64 table_stride;

@@ -35,7 +35,8 @@ public:
     const u32 end = lane_index() < Keys::kWarpRows ? work.start + work.keys.end : 0;
     const auto look_up = [&] {
       const int *row = batch.table + work.lines.sequence * batch.table_stride;
-      return steps > 0 && slot < end ? row[slot / batch.page_size] : 0;
+      return batch.table && steps > 0 && slot < end ? row[slot / batch.page_size]
+                                                    : work.lines.sequence;
     };
     int entry = look_up();
 #pragma unroll 1
@@ -90,7 +91,7 @@ template <class Form> DEVICE void run_block(const Arguments &in) {
     shared.pipeline.init(kGroupThreads, kConsumerWarps);
     shared.exchange.init();
   }
-  shared.schedule.plan(in.batch, in.schedule);
+  shared.schedule.plan(in.batch, in.schedule, in.results.notes);
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {

@@ -9,7 +9,7 @@ namespace attnkit {
 // A job is cut by its own length alone. Blocks take items, which are turns at a job's pieces.
 class TileSchedule {
 public:
-  DEVICE void plan(const Batch &, const Schedule &) {}
+  DEVICE void plan(const Batch &, const Schedule &, Note *) {}
 
   template <class Visit>
   DEVICE void for_each(const Batch &batch, const Schedule &schedule, Note *notes, Visit visit) {
@@ -48,14 +48,18 @@ public:
 class StreamSchedule {
 public:
   // The whole block calls this, and passes a barrier before `for_each`.
-  DEVICE void plan(const Batch &batch, const Schedule &schedule) {
+  DEVICE void plan(const Batch &batch, const Schedule &schedule, Note *notes) {
     const int jobs = u32(schedule.tiles * batch.kv_heads) / schedule.lanes;
     const int run = ceil_div(jobs, Config::kThreads);
     const int first = lesser<int>(threadIdx.x * run, jobs), last = lesser(first + run, jobs);
     i64 own = 0;
 #pragma unroll 1
-    for (int ordinal = first; ordinal < last; ++ordinal)
-      own += cost(job_at(batch, schedule, ordinal));
+    for (int ordinal = first; ordinal < last; ++ordinal) {
+      const int steps = cost(job_at(batch, schedule, ordinal));
+      own += steps;
+      if (steps == 0 && blockIdx.x < schedule.lanes && notes_by_job(batch, schedule))
+        notes[job_number(schedule, ordinal)].pieces = 0;
+    }
     i64 total, origin = sum_before(own, total);
     const u32 offered = gridDim.x / schedule.lanes, stream = blockIdx.x / schedule.lanes;
     const u32 streams = clamp<i64>(total / kLeastShare, 1, offered);
@@ -81,7 +85,8 @@ public:
   template <class Visit>
   DEVICE void for_each(const Batch &batch, const Schedule &schedule, Note *notes, Visit visit) {
     const int block = blockIdx.x, lanes = schedule.lanes;
-    if (lane_index() == 0)
+    const bool by_job = notes_by_job(batch, schedule);
+    if (!by_job && lane_index() == 0)
       notes[block].pieces = 0;
     i64 left = left_;
 #pragma unroll 1
@@ -92,9 +97,10 @@ public:
       if (whole == 0)
         continue;
       const int slot = to - from == whole ? -1 : from ? block : int(gridDim.x) + block;
-      if (from == 0 && to < whole && lane_index() == 0) {
+      if (from == 0 && (by_job || to < whole) && lane_index() == 0) {
         const int last_stream = u64((end_ - left) * streams_ - 1) / u64(total_);
-        notes[block] = {last_stream - block / lanes + 1, slot, block + lanes, lanes, job.lines};
+        notes[by_job ? job_number(schedule, ordinal) : block] = {
+            last_stream - block / lanes + 1, slot, block + lanes, lanes, job.lines};
       }
       visit(job.piece(greater(from - kSetUp, 0), greater(to - kSetUp, 0), slot, from == 0));
     }
@@ -104,8 +110,15 @@ private:
   // In steps: what starting and finishing a job costs, and the least that is worth a block.
   static constexpr int kSetUp = Config::kRows == 16 ? 1 : 2, kLeastShare = 3 * kSetUp;
 
+  // Each job has a note, or each block for the job that it cuts: whichever gives the merge fewer.
+  DEVICE static bool notes_by_job(const Batch &batch, const Schedule &schedule) {
+    return schedule.tiles * batch.kv_heads < gridDim.x;
+  }
+  DEVICE static u32 job_number(const Schedule &schedule, int ordinal) {
+    return ordinal * schedule.lanes + blockIdx.x % schedule.lanes;
+  }
   DEVICE static Work job_at(const Batch &batch, const Schedule &schedule, int ordinal) {
-    const u32 job = ordinal * schedule.lanes + blockIdx.x % schedule.lanes;
+    const u32 job = job_number(schedule, ordinal);
     return locate(batch, job / batch.kv_heads, job % batch.kv_heads);
   }
   DEVICE static int cost(const Work &job) { return job.lines.count ? job.steps + kSetUp : 0; }

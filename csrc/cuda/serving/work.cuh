@@ -71,7 +71,8 @@ DEVICE Work locate(const Batch &batch, u32 tile, int kv_head) {
   lines.count = clamp(work.q_len * Config::kGroup - lines.first, 0, Config::kRows);
   if (lines.count == 0)
     return work;
-  const int end = clamp(batch.kv_lengths[lines.sequence], 0, batch.capacity);
+  const int end = batch.kv_lengths ? clamp(batch.kv_lengths[lines.sequence], 0, batch.capacity)
+                                   : batch.capacity;
   work.start = Config::kKvStarts ? clamp(batch.kv_starts[lines.sequence], 0, end) : 0;
   work.kv_len = end - work.start;
   work.keys = work.span(batch, lines.first / Config::kGroup,

@@ -1,0 +1,83 @@
+"""Chooses a dense call's variant by an estimate of each one's time.
+
+The best tile turns on how the lengths fill the last tile and the last wave, which no threshold
+captures. So the call's `Work` is counted, and policies/sm90-timings.csv has the microseconds that
+each unit of it took. `python -m attnkit.bench.calibrate` measures that table.
+"""
+
+import csv
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.resources import files
+from operator import mul
+from typing import NamedTuple
+
+from attnkit.backends.cuda.passes import is_fp8
+from attnkit.backends.cuda.work import Work, counter
+from attnkit.dispatch.backend import Chooser, Knobs
+from attnkit.dispatch.problem import Problem
+
+TIMINGS = files("attnkit.policies") / "sm90-timings.csv"
+
+
+class Kernel(NamedTuple):
+    """What the table has a row for."""
+
+    kind: str
+    """`forward`, `fp8`, `stream_k`, `fused` or `split`."""
+    head_dim: int
+    value_dim: int
+    block_m: int
+    block_n: int
+
+
+def kernel_of(problem: Problem, knobs: Knobs) -> Kernel:
+    kind = "fp8" if is_fp8(problem.dtype) else "forward"
+    if knobs["schedule"] == "stream_k":
+        kind = "stream_k"
+    sizes = problem.head_dim, problem.value_dim, int(knobs["block_m"]), int(knobs["block_n"])
+    return Kernel(str(knobs.get("backward", kind)), *sizes)
+
+
+def is_sensible(problem: Problem, knobs: Knobs) -> bool:
+    """Pairs balance causal tiles, and stream-K shares out keys that far outnumber the queries."""
+    if knobs["schedule"] == "stream_k":
+        return problem.kv_len >= 4 * problem.q_len
+    return knobs["schedule"] == "tiles" or "causal" in problem.features
+
+
+@cache
+def timings() -> dict[Kernel, Work]:
+    _, *rows = csv.reader(TIMINGS.read_text(encoding="utf-8").splitlines())
+    return {Kernel(kind, *map(int, row[:4])): Work(*map(float, row[4:])) for kind, *row in rows}
+
+
+def _prices(kernel: Kernel) -> Work | None:
+    """Its row under the smallest measured head dims that hold its own. Slow kernels have none."""
+    holding = (
+        (row.head_dim, row.value_dim)
+        for row in timings()
+        if row.kind == kernel.kind
+        and row.head_dim >= kernel.head_dim
+        and row.value_dim >= kernel.value_dim
+    )
+    head_dim, value_dim = min(holding, default=(0, 0))
+    return timings().get(kernel._replace(head_dim=head_dim, value_dim=value_dim))
+
+
+def chooser(problem: Problem, variants: Sequence[Knobs]) -> Chooser | None:
+    """None if none of the variants is in the table."""
+    rivals: list[tuple[int, Work, Callable[[Problem], Work]]] = [
+        (index, prices, counter(problem, knobs))
+        for index, knobs in enumerate(variants if problem.op in ("forward", "backward") else ())
+        if knobs["prefetch"] == variants[0]["prefetch"]
+        and (prices := _prices(kernel_of(problem, knobs)))
+    ]
+
+    def choose(call: Problem) -> int:
+        sensible = [rival for rival in rivals if is_sensible(call, variants[rival[0]])] or rivals
+        return min(
+            (sum(map(mul, prices, count(call))), index) for index, prices, count in sensible
+        )[1]
+
+    return choose if rivals else None

@@ -1,0 +1,80 @@
+"""How much of a persistent launch falls to its busiest block, which is when the launch ends."""
+
+import math
+from typing import NamedTuple
+
+from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling
+
+_DEALT_WAVES = 6
+"""Over more waves than this, uneven tiles even out."""
+_TILE_STEPS, _SUM_STEPS = 2, 4
+"""What it costs to start and store a tile, or to read it back; and to launch the shares' sums."""
+
+
+class Load(NamedTuple):
+    tiles: float
+    steps: float
+    beside: float
+    """The steps of the other block on its compute unit."""
+
+
+def load_of(
+    tiling: Tiling, lanes: int, lengths: tuple[int, int], units: int, *, causal: bool, paired: bool
+) -> Load:
+    """For `lanes` heads with these lengths of queries and keys. Causal rows end on the last key."""
+    own, streamed = lengths[::-1] if tiling.owns_keys else lengths
+    tiles = math.ceil(own / tiling.own)
+
+    def steps(rank: int) -> int:
+        """Rank 0 is the longest tile."""
+        hidden = 0
+        if causal and tiling.owns_keys:
+            hidden = max(rank * tiling.own + streamed - own, 0)
+        elif causal:
+            hidden = max(own - (tiles - rank) * tiling.own, 0)
+        return max(math.ceil((streamed - hidden) / tiling.streamed), 0)
+
+    mean = (
+        (steps(0) + 2 * steps(tiles // 2) + steps(tiles - 1)) / 4
+        if tiles > 2
+        else (steps(0) + steps(tiles - 1)) / 2
+    )
+    together = 2 if paired and tiles > 1 else 1
+    items = lanes * math.ceil(tiles / together)
+
+    def busiest(blocks: int) -> tuple[float, float]:
+        waves = math.ceil(items / blocks)
+        if paired or not causal:
+            return waves * together, waves * together * mean
+        if waves > _DEALT_WAVES:
+            return items / blocks, items / blocks * mean + steps(tiles - 1) / 2
+        # Tiles are dealt back and forth. The first block has the longest, and another the last.
+        last = (items - 1) % blocks
+        hands = (
+            [index for index in _dealt(block, blocks, waves) if index < items]
+            for block in (0, last if waves % 2 else blocks - 1 - last)
+        )
+        return waves, max(sum(steps(index // lanes) for index in hand) for hand in hands)
+
+    count, own_steps = busiest(units * tiling.blocks_per_unit)
+    beside = max(busiest(units)[1] - own_steps, 0) if tiling.blocks_per_unit > 1 else 0
+    return Load(count, own_steps, beside)
+
+
+def _dealt(block: int, blocks: int, waves: int) -> list[int]:
+    return [wave * blocks + (blocks - 1 - block if wave % 2 else block) for wave in range(waves)]
+
+
+def group_shares(group: int, rows: float, waves: float, uneven: bool) -> int:
+    """Into how many shares to cut each group of query heads, so that the keys' pass ends soonest.
+
+    Uncut, its tiles of keys would make `waves` waves, and each would see up to `rows` rows a head.
+    """
+
+    def steps(shares: int) -> float:
+        longest = group // shares * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
+        # Uneven tiles leave no gaps, and average just over half of the longest.
+        busy = longest * (max(waves * shares * 0.6, 1) if uneven else math.ceil(waves * shares))
+        return busy + (shares > 1) * (_SUM_STEPS + _TILE_STEPS * waves * shares)
+
+    return min((shares for shares in range(1, group + 1) if group % shares == 0), key=steps)

@@ -1,0 +1,105 @@
+"""Counts what a dense call takes with one variant, in units whose times have been measured."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from attnkit.backends.cuda import forward
+from attnkit.backends.cuda.backward_passes import pass_shapes
+from attnkit.backends.cuda.loads import Load, group_shares, load_of
+from attnkit.backends.cuda.passes import Tiling
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.problem import Problem
+
+_MIB = 2**20
+_CACHED_MIB = 24
+"""Each half of the L2 cache keeps its own copy of what both halves read."""
+
+
+class Work(NamedTuple):
+    """What a call takes, in the order of the timing table's columns."""
+
+    launch: float = 1
+    rows: float = 0
+    """MiB of queries and outputs."""
+    memory: float = 0
+    """MiB of all tensors, beyond what the L2 cache holds."""
+    tiles: float = 0
+    """The `Load` of the main pass."""
+    steps: float = 0
+    beside: float = 0
+    edges: float = 0
+    """Those of its tiles that have a step to mask."""
+    dq_steps: float = 0
+    extras: float = 0
+    """Whether there is a counter to clear, or there are shares to sum."""
+
+
+def counter(problem: Problem, knobs: Knobs) -> Callable[[Problem], Work]:
+    """What counts the work of such problems, whatever their lengths."""
+    rows, keys, paired = int(knobs["block_m"]), int(knobs["block_n"]), knobs["schedule"] == "paired"
+    if knobs["schedule"] == "stream_k":
+        return partial(_streamed_work, rows, keys)
+    if problem.op == "forward":
+        tiling = forward.tiling_of(problem, rows, keys, bool(knobs["prefetch"]))
+        assert tiling
+        return partial(_forward_work, tiling, paired)
+    tilings = [shape.tiling for shape in pass_shapes(problem, knobs) or ()]
+    return partial(_backward_work, tilings[0], tilings[-1], paired)
+
+
+def _mebibytes(p: Problem, heads: int, length: int) -> float:
+    return p.batch * heads * length * 2 * (p.head_dim + p.value_dim) / _MIB
+
+
+def _uncached(p: Problem, copies: int) -> float:
+    total = _mebibytes(p, p.heads, p.q_len) + _mebibytes(p, p.kv_heads, p.kv_len)
+    return max(total * copies - _CACHED_MIB, 0)
+
+
+def _work(p: Problem, tiling: Tiling, load: Load, copies: int) -> Work:
+    streamed = p.q_len if tiling.owns_keys else p.kv_len
+    ragged = "causal" in p.features or streamed % tiling.streamed > 0
+    return Work(
+        1, _mebibytes(p, p.heads, p.q_len), _uncached(p, copies), *load, load.tiles * ragged
+    )
+
+
+def _forward_work(tiling: Tiling, paired: bool, p: Problem) -> Work:
+    lengths, causal = (p.q_len, p.kv_len), "causal" in p.features
+    load = load_of(tiling, p.batch * p.heads, lengths, p.device.units, causal=causal, paired=paired)
+    counted = (
+        causal
+        and not paired
+        and _mebibytes(p, p.kv_heads, p.kv_len) > _CACHED_MIB
+        and load.tiles > 2
+    )
+    return _work(p, tiling, load, 1)._replace(extras=counted)
+
+
+def _streamed_work(rows: int, keys: int, p: Problem) -> Work:
+    lines = p.q_len * p.heads // p.kv_heads
+    jobs = p.batch * p.kv_heads * math.ceil(lines / rows) / p.device.units
+    steps = max(jobs * math.ceil(p.kv_len / keys), 3)
+    return Work(
+        1,
+        _mebibytes(p, p.heads, p.q_len),
+        _uncached(p, 1),
+        jobs,
+        steps,
+        extras=min(lines / rows, 1),
+    )
+
+
+def _backward_work(keys: Tiling, last: Tiling, paired: bool, p: Problem) -> Work:
+    causal, group, units = "causal" in p.features, p.heads // p.kv_heads, p.device.units
+    load = partial(load_of, lengths=(p.q_len, p.kv_len), units=units, causal=causal, paired=paired)
+    tiles = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own)
+    shares = group_shares(group, p.q_len, tiles / units / keys.blocks_per_unit, causal)
+    count, steps, beside = load(keys, p.batch * p.kv_heads * shares)
+    heads = group // shares
+    dq_steps = 0 if last.owns_keys else load(last, p.batch * p.heads).steps
+    return _work(p, keys, Load(count, steps * heads, beside * heads), 2)._replace(
+        dq_steps=dq_steps, extras=shares > 1
+    )
