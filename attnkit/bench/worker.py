@@ -17,6 +17,7 @@ from attnkit.bench.results import RATES, TIMES, GroupResult, Outcome, RowResult
 from attnkit.bench.rows import GROUPS, Group, Row, group_of_shapes
 from attnkit.bench.timing import Timing, race, synchronize
 from attnkit.bench.workload import Entrants, Entry
+from attnkit.dispatch.notices import describe_error
 from attnkit.errors import InputError, NoBackendError, PolicyError
 
 _OWN_BACKENDS = ("cuda", "hip", "triton")
@@ -36,7 +37,7 @@ def serve(request: Request, connection: Connection) -> None:
     except (InputError, PolicyError) as error:
         connection.send(Stopped(error))
     except Exception as error:
-        connection.send(Stopped(RuntimeError(_one_line(error))))
+        connection.send(Stopped(RuntimeError(describe_error(error))))
     else:
         connection.send(Stopped(None))
 
@@ -159,7 +160,7 @@ class _RowRun:
         synchronize(self.device)
         if isinstance(error, DeclinedError | NoBackendError):
             return Outcome(status="declined", note=" ".join(str(error).split()))
-        return Outcome(status="failed", note=_one_line(error))
+        return Outcome(status="failed", note=describe_error(error))
 
     def _timed(self, checked: Outcome, entry: Entry, timing: Timing | Exception) -> Outcome:
         if isinstance(timing, Exception):
@@ -181,10 +182,6 @@ class _RowRun:
             total = torch.cuda.get_device_properties(self.device).total_memory
             if self.request.warm or torch.cuda.memory_reserved(self.device) > total / 3:
                 torch.cuda.empty_cache()
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:600]
 
 
 def _machine(request: Request) -> dict[str, str]:

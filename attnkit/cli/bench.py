@@ -13,6 +13,7 @@ import typer
 from attnkit.bench import report, supervisor
 from attnkit.bench.request import Finished, Message, Request, Started
 from attnkit.bench.results import Results
+from attnkit.cli.options import words, write_out
 from attnkit.cli.output import AsJson, print_json, print_line, print_table, progress
 from attnkit.errors import InputError
 
@@ -62,9 +63,9 @@ def bench(
     if out is not None:
         _make_folder(out)
     request = Request(
-        selectors=tuple(_split(selectors)),
+        selectors=tuple(words(selectors)),
         shapes=tuple(shapes or ()),
-        contestants=tuple(_split(contestants)),
+        contestants=tuple(words(contestants)),
         tiny=tiny,
         warm=warm,
         rounds=rounds,
@@ -85,10 +86,6 @@ def bench(
         raise typer.Exit(1)
 
 
-def _split(lists: list[str] | None) -> list[str]:
-    return [word.strip() for text in lists or () for word in text.split(",") if word.strip()]
-
-
 def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -106,8 +103,8 @@ def _follow(
     elif isinstance(message, Finished):
         show(report.row_line(message.row))
         if out is not None:
-            _save(out / "bench.json", json.dumps(results.as_json(), indent=2).encode())
-            _save(out / "bench.md", report.markdown(results).encode())
+            write_out(out / "bench.json", json.dumps(results.as_json(), indent=2).encode())
+            write_out(out / "bench.md", report.markdown(results).encode())
 
 
 def _print_tables(results: Results) -> None:
@@ -125,10 +122,4 @@ def _save_plot(results: Results, folder: Path) -> None:
         return
     from attnkit.bench.plot import draw
 
-    _save(folder / "bench.png", draw(results))
-
-
-def _save(path: Path, content: bytes) -> None:
-    unfinished = path.with_suffix(".partial")
-    unfinished.write_bytes(content)
-    unfinished.replace(path)
+    write_out(folder / "bench.png", draw(results))

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from attnkit.cli.options import words
 from attnkit.cli.output import AsJson, print_json, print_line, print_table
 from attnkit.errors import InputError
 
@@ -42,7 +43,7 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Say who would run a call and why, on any device."""
-    from attnkit.cli.shapes import make_problem, named_device, words
+    from attnkit.cli.shapes import make_problem, named_device
     from attnkit.dispatch.decision import decide
 
     problem = make_problem(

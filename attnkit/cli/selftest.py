@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from attnkit import __version__
+from attnkit.cli.options import words
 from attnkit.cli.output import AsJson, print_json, print_line, print_table, progress
 from attnkit.errors import InputError
 
@@ -49,7 +50,7 @@ def selftest(
     as_json: AsJson = False,
 ) -> None:
     """Check every available backend against the oracle."""
-    from attnkit.cli.shapes import read, words
+    from attnkit.cli.shapes import read
     from attnkit.dispatch import layers, registry
     from attnkit.dispatch.backend import Backend
     from attnkit.dispatch.planner import device_of

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from attnkit.cli.options import words
 from attnkit.dispatch import layers
 from attnkit.dispatch.device import Device, describe_device, probe_device
 from attnkit.dispatch.planner import device_of
@@ -37,11 +38,6 @@ def read(option: str, text: str, reader: Callable[[str], T]) -> T:
         return reader(text.strip())
     except Invalid as error:
         raise InputError(f"{option}: {error}") from None
-
-
-def words(lists: Iterable[str] | None) -> list[str]:
-    """The words of an option that may be repeated, each time with a comma-separated list."""
-    return [word.strip() for text in lists or () for word in text.split(",") if word.strip()]
 
 
 def named_device(arch: str | None, units: int | None = None) -> Device:

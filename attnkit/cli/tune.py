@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from attnkit.cli.options import write_out
 from attnkit.cli.output import AsJson, duration, print_json, print_line, print_table, progress
 from attnkit.errors import InputError, KernelError, NoBackendError
 
@@ -80,7 +81,8 @@ def tune(
                 continue
             outcomes.append(outcome)
             # Written after each problem, so that an interrupted run keeps what it has measured.
-            _write(out, policy_text(outcomes, f"{chip} with torch {torch.__version__}", extends))
+            text = policy_text(outcomes, f"{chip} with torch {torch.__version__}", extends)
+            write_out(out, text.encode())
 
     if as_json:
         tuned = [_as_json(outcome) for outcome in outcomes]
@@ -141,16 +143,6 @@ def _check_room(problem: "Problem", device_type: str) -> None:
     needed = 16 * (rows * (p.head_dim + p.value_dim) + mask)
     if device_type == "cpu" and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise MemoryError(f"it needs about {needed / 2**30:.0f} GiB, more than this machine has")
-
-
-def _write(path: Path, text: str) -> None:
-    from attnkit.dispatch.disk_cache import write_whole
-
-    try:
-        write_whole(path, text.encode())
-        path.chmod(0o644)
-    except OSError as error:
-        raise InputError(f"--out is {str(path)!r}, which cannot be written: {error}") from None
 
 
 def _as_json(outcome: "Outcome") -> dict[str, Any]:

@@ -9,10 +9,10 @@ from typing import Any
 from attnkit.dispatch.capability import Capability
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.problem import Problem
+from attnkit.policy.values import KnobValue as KnobValue
 
 PROTOCOL_VERSION = 1
 
-KnobValue = int | bool | str
 Knobs = Mapping[str, KnobValue]
 Kernel = Callable[[Any], Any]
 """Takes the op's call object and returns its result: see `attnkit.dispatch.calls`."""

@@ -117,6 +117,8 @@ class BackwardCall:
     """Like `out`, it has a contiguous last axis, and is at least as aligned as the problem."""
     d_lse: Tensor | None = None
     needs_mask_grad: bool = False
+    has_all_keys: bool = True
+    """False where `out` and `lse` cover further keys, as in a step of ring attention."""
 
     @property
     def needs_exact_delta(self) -> bool:
@@ -126,7 +128,8 @@ class BackwardCall:
         decide the largest error, it breaks the accuracy rule in up to one call in ten.
         """
         batch, heads, rows, _ = self.out.shape
-        return self.out.itemsize == 2 and batch * heads * min(rows, self.forward.k.shape[2]) <= 64
+        deciding = batch * heads * min(rows, self.forward.k.shape[2])
+        return deciding <= 64 and self.out.itemsize == 2 and self.has_all_keys
 
 
 @dataclass(kw_only=True, slots=True)

@@ -139,10 +139,8 @@ class _Ring(torch.autograd.Function):
         sinks: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         whole = replace(request.call, sinks=None, needs_lse=True)
-        lse = whole.new_lse().fill_(-math.inf)
+        lse = passes.lse_of_no_keys(whole.new_lse(), sinks, None)
         out = torch.zeros_like(whole.new_output(), dtype=lse.dtype)
-        if sinks is not None:
-            lse.copy_(sinks[:, None])
         ctx.blocks = [[] for _ in range(ranks.size)]
         for source, keys, values in _circulate(k, v, ranks):
             for block in _blocks(whole, ranks, source, balanced):
@@ -172,7 +170,9 @@ class _Ring(torch.autograd.Function):
                 rows = slice(None), slice(None), block.rows
                 inputs = block.call(ctx.whole, q, keys, values)
                 pull = d_out[rows], None if d_lse is None else d_lse[rows]
-                found = passes.backward(plan, inputs, out[rows], lse[rows], *pull, False)
+                found = passes.backward(
+                    plan, inputs, out[rows], lse[rows], *pull, has_all_keys=False
+                )
                 d_q[rows] += found.q
                 d_k[:, :, block.keys] += found.k
                 d_v[:, :, block.keys] += found.v

@@ -72,7 +72,9 @@ class Attention(torch.autograd.Function):
         if d_out is None:
             d_out = torch.zeros_like(out)
         with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-            found = passes.backward(ctx.plan, inputs, out, lse, d_out, d_lse, needs_mask)
+            found = passes.backward(
+                ctx.plan, inputs, out, lse, d_out, d_lse, needs_mask_grad=needs_mask
+            )
             d_sinks = (
                 None if sinks is None else passes.sinks_gradient(sinks, out, lse, d_out, d_lse)
             )

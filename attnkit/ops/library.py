@@ -120,7 +120,7 @@ def _backward(
     request = _request(arguments)
     call = request.call
     plan = _backward_plans.get(_plan_key(lse, arguments)) or passes.plan(request, "backward")
-    found = passes.backward(plan, call, out, lse, d_out, d_lse, request.mask_grad)
+    found = passes.backward(plan, call, out, lse, d_out, d_lse, needs_mask_grad=request.mask_grad)
     pairs = (found.q, call.q), (found.k, call.k), (found.v, call.v), (found.mask, call.mask)
     return tuple(
         out.new_empty(0)

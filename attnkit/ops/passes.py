@@ -72,7 +72,9 @@ def backward(
     lse: Tensor,
     d_out: Tensor,
     d_lse: Tensor | None,
-    needs_mask_grad: bool,
+    *,
+    needs_mask_grad: bool = False,
+    has_all_keys: bool = True,
 ) -> Gradients:
     """The gradients of q, k, v and the mask. `d_out` and `d_lse` may have any strides."""
     like_out = d_out.stride() == out.stride() and d_out.data_ptr() % 16 == 0
@@ -85,6 +87,7 @@ def backward(
         d_out=d_out,
         d_lse=None if d_lse is None else d_lse.contiguous(),
         needs_mask_grad=needs_mask_grad,
+        has_all_keys=has_all_keys,
     )
     gradients: Gradients = launch(runner.kernel, call, out)
     return gradients
@@ -101,14 +104,19 @@ def sinks_gradient(
     return share.masked_fill(lse == -math.inf, 0).sum((0, 2))
 
 
+def lse_of_no_keys(lse: Tensor, sinks: Tensor | None, cu_seqlens_q: Tensor | None) -> Tensor:
+    """Fills `lse (..., H, rows)` for rows that see nothing. Rows in no sequence have no sink."""
+    if sinks is None:
+        return lse.fill_(-math.inf)
+    lse.copy_(sinks[:, None])
+    if cu_seqlens_q is not None:
+        rows = torch.arange(lse.shape[-1], device=lse.device)
+        lse.masked_fill_(rows >= cu_seqlens_q[-1], -math.inf)
+    return lse
+
+
 def _empty_forward(call: ForwardCall) -> tuple[Tensor, Tensor]:
-    lse = call.new_lse().fill_(-math.inf)
-    if call.sinks is not None:
-        lse.copy_(call.sinks[:, None])
-        if call.cu_seqlens_q is not None:
-            rows = torch.arange(lse.shape[2], device=lse.device)
-            lse.masked_fill_(rows >= call.cu_seqlens_q[-1], -math.inf)
-    return call.new_output().zero_(), lse
+    return call.new_output().zero_(), lse_of_no_keys(call.new_lse(), call.sinks, call.cu_seqlens_q)
 
 
 def _empty_backward(call: BackwardCall) -> Gradients:

@@ -23,7 +23,9 @@ def guarded(values: Tensor, device: torch.device, storage: str = "aligned") -> T
     return buffer.to(device).as_strided(values.shape, strides, start)
 
 
-class _Draw:
+class Draw:
+    """The random parts of one case's arguments at one shape."""
+
     def __init__(self, case: Case, shape: Shape, device: torch.device) -> None:
         self.case, self.shape, self.device = case, shape, device
         self.rng = random.Random(f"{case.seed} {tuple(shape)}")
@@ -151,7 +153,7 @@ class _Draw:
 
 def make_arguments(case: Case, shape: Shape, device: torch.device | str) -> dict[str, Any]:
     """The keywords of `attention`, or of `varlen_attention` for a packed case."""
-    draw = _Draw(case, shape, torch.device(device))
+    draw = Draw(case, shape, torch.device(device))
     arguments = draw.packed() if draw.has("varlen") else draw.dense()
     arguments |= draw.positions() | draw.options()
     arguments |= {"backend": case.backend, "knobs": dict(case.knobs) or None}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnkit.backends.common.dropout import threshold
 from attnkit.backends.common.scores import score_scale
+from attnkit.backends.common.sizes import broadcast_strides
 from attnkit.backends.cuda.runtime import Gpu
 from attnkit.backends.cuda.structs import Struct
 from attnkit.dispatch.calls import ForwardCall
@@ -105,12 +106,6 @@ def row_layout(tensor: Tensor) -> tuple[int, ...]:
 
 def pack_rows(tensor: Tensor) -> bytes:
     return ROWS.pack(tensor.data_ptr(), *row_layout(tensor))
-
-
-def broadcast_strides(tensor: Tensor) -> list[int]:
-    return [
-        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
 
 
 def pack_mask(mask: Tensor | None, head_scales: Tensor | None = None) -> bytes:

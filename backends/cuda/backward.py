@@ -115,7 +115,7 @@ class Backward:
         gpu, offsets = gpu_at(q.get_device()), call.cu_seqlens_q
         key = (
             gpu, q.shape, k.shape, None if offsets is None else offsets.numel(),
-            q.stride(), k.stride(), v.stride(), out.stride(), d_out.stride(),
+            q.stride(), k.stride(), v.stride(), out.stride(), d_out.stride(), backward.has_all_keys,
         )  # fmt: skip
         geometry = self._geometries.get(key) or self._measure(key, gpu, backward)
         blocks, rows_per_head, shares, layouts, passes = geometry

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from attnkit.backends.cuda.arguments import MASK, MASK_TILES, broadcast_strides, pack_mask
+from attnkit.backends.common.sizes import broadcast_strides
+from attnkit.backends.cuda.arguments import MASK, MASK_TILES, pack_mask
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.runtime import Function, Gpu
 from attnkit.backends.cuda.structs import Struct

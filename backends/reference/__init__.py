@@ -1,12 +1,11 @@
 """Every op and feature in plain PyTorch, on any device. It is the last resort."""
 
 from attnkit.backends.reference import dense, serving
+from attnkit.backends.reference.serving import FLOATS, FP8
 from attnkit.dispatch.backend import Backend, Kernel, Knobs
 from attnkit.dispatch.capability import Capability
 from attnkit.dispatch.problem import Problem
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 _TRAINABLE = (
     *("causal", "window", "q_offset", "far_offset", "nonpositive_scale", "softcap", "alibi"),
     *("mask", "padding_mask", "float_mask", "mask_scale", "mask_grad", "sinks", "gqa"),
@@ -15,10 +14,10 @@ _TRAINABLE = (
 
 _OPS: dict[str, tuple[Capability, Kernel]] = {
     "forward": (
-        Capability(dtypes=_FLOATS + _FP8, features=(*_TRAINABLE, "scales", "skip_threshold")),
+        Capability(dtypes=FLOATS + FP8, features=(*_TRAINABLE, "scales", "skip_threshold")),
         dense.forward,
     ),
-    "backward": (Capability(dtypes=_FLOATS, features=_TRAINABLE), dense.backward),
+    "backward": (Capability(dtypes=FLOATS, features=_TRAINABLE), dense.backward),
     **serving.OPS,
 }
 

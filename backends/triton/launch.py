@@ -58,6 +58,11 @@ def strided(tensor: Tensor, alignment: int = 0) -> Strided:
     return Strided(tensor, *outer, channel, 0)
 
 
+def optional_strided(tensor: Tensor | None, alignment: int = 0) -> Strided | None:
+    """As `strided`, for an argument that is compiled out if it is None."""
+    return None if tensor is None else strided(tensor, alignment)
+
+
 @jit
 def offset_of(tensor: Strided, batch: tl.tensor, head: tl.tensor, row: tl.tensor = 0) -> tl.tensor:
     """How many elements from `tensor.base` a row starts."""

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkit.backends.triton.language import INFINITY, LOG2E, jit, kernel, narrow
-from attnkit.backends.triton.launch import Strided, launch, offset_of, strided
+from attnkit.backends.triton.launch import Strided, launch, offset_of, optional_strided, strided
 from attnkit.backends.triton.softmax import absorb, begin_softmax, finish_softmax
 
 
@@ -70,6 +70,6 @@ def merge_splits(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | None) ->
     `outs` and `lses` are contiguous float32, with the splits as one more axis in front.
     """
     splits, batch, heads, rows, dim = outs.shape
-    targets = strided(out), None if lse is None else strided(lse)
+    targets = strided(out), optional_strided(lse)
     sizes = splits, heads, rows, dim, triton.next_power_of_2(dim)
     launch(_merge_splits, (batch * heads * rows,), outs, lses, *targets, *sizes)

@@ -241,7 +241,7 @@ __launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void at
     PARAMETER Schedule schedule, PARAMETER Scoring scoring, PARAMETER HeadScales scales,
     PARAMETER Mask mask, PARAMETER MaskTiles mask_tiles, PARAMETER Rows out, float *lse) {
   const Arguments arguments{q, k, v, shape, schedule, scoring, scales, mask, mask_tiles, out, lse};
-  Shared &shared = dynamic_shared<Shared>();
+  Shared &shared = held_dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     q.prefetch(), k.prefetch(), v.prefetch();
     shared.queue.pipeline.init(1, 4 * kGroups);

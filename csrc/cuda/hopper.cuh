@@ -69,8 +69,12 @@ DEVICE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_sh
 
 template <class Layout> DEVICE Layout &dynamic_shared() {
   extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
-  // Through a shuffle, or the assembler reads the address from a special register in every step.
-  const u32 kibibytes = uniform(shared_address(dynamic_shared_bytes) / 1024);
+  return *reinterpret_cast<Layout *>(dynamic_shared_bytes);
+}
+
+// The same, at the cost of a register. The assembler otherwise asks for the address in each step.
+template <class Layout> DEVICE Layout &held_dynamic_shared() {
+  const u32 kibibytes = uniform(shared_address(&dynamic_shared<Layout>()) / 1024);
   return *static_cast<Layout *>(__cvta_shared_to_generic(kibibytes % 256 * 1024));
 }
 

@@ -75,6 +75,7 @@ CALLS = {
     "offset": {"causal": True, "q_offset": -5},
     "float32": {"causal": True, "sizes": {"dtype": torch.float32}},
     "bfloat16": {"causal": True, "sizes": {"dtype": torch.bfloat16}},
+    "a few rows in each block": {"sizes": {"q_len": 8, "dtype": torch.bfloat16}},
 }
 
 

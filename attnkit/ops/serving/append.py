@@ -1,11 +1,11 @@
 """`append_kv`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import AppendCall
 from attnkit.ops import checks
@@ -48,8 +48,8 @@ def append_kv(
     k_scale: Scale = None,
     v_scale: Scale = None,
     backend: str | None = None,
-    policy: Any = None,
-    knobs: Mapping[str, Any] | None = None,
+    policy: PolicyLike | None = None,
+    knobs: Knobs | None = None,
 ) -> AppendRequest:
     """Writes `k` and `v (tokens,Hk,D)` into the pages `(P,page,Hk,D)`, in place. Returns None.
 

@@ -1,12 +1,12 @@
 """`mla_decode`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import MlaDecodeCall
 from attnkit.ops import checks
@@ -64,8 +64,8 @@ def mla_decode(
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
-    policy: Any = None,
-    knobs: Mapping[str, Any] | None = None,
+    policy: PolicyLike | None = None,
+    knobs: Knobs | None = None,
 ) -> MlaDecodeRequest:
     """Attention of absorbed queries `(B,Lq,H,576)` over a latent cache `(P,page,1,576)`.
 

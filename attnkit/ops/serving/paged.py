@@ -1,20 +1,20 @@
 """`paged_attention`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import output_dtype
+from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import PagedCall
 from attnkit.errors import InputError
 from attnkit.ops import checks
 from attnkit.ops.checks import FLOATS, FP8, Scale, Window, bad
-from attnkit.ops.passes import reads_values
+from attnkit.ops.passes import lse_of_no_keys, reads_values
 from attnkit.ops.serving import contents, forms
 from attnkit.ops.serving.output import staging_for
 from attnkit.ops.serving.request import ServingRequest, present
@@ -41,7 +41,9 @@ class PagedRequest(ServingRequest):
         if reads_values(call.kv_lengths):
             _check_contents(call)
         if not (call.q.numel() and call.k_pages.numel() and call.block_table.numel()):
-            _see_nothing(call)
+            target.zero_()
+            if call.lse is not None:
+                lse_of_no_keys(call.lse, call.sinks, call.cu_seqlens_q)
             return
         problem = self.problem()
         out = staging_for(target, problem.alignment, call.q, call.k_pages, call.v_pages)
@@ -61,18 +63,6 @@ def _check_contents(call: PagedCall) -> None:
         checks.check_offsets("cu_seqlens_q", call.cu_seqlens_q, call.q.shape[0])
         if call.qq_bias is not None:
             contents.check_bias_covers(call.qq_bias, call.cu_seqlens_q)
-
-
-def _see_nothing(call: PagedCall) -> None:
-    call.out.zero_()
-    if call.lse is None:
-        return
-    call.lse.fill_(-math.inf)
-    if call.sinks is not None:
-        call.lse.copy_(call.sinks[:, None])
-        if call.cu_seqlens_q is not None:
-            tokens = torch.arange(call.lse.shape[1], device=call.lse.device)
-            call.lse.masked_fill_(tokens >= call.cu_seqlens_q[-1], -math.inf)
 
 
 def paged_attention(
@@ -102,8 +92,8 @@ def paged_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
-    policy: Any = None,
-    knobs: Mapping[str, Any] | None = None,
+    policy: PolicyLike | None = None,
+    knobs: Knobs | None = None,
 ) -> PagedRequest:
     """Attention of `q (B,Lq,H,D)` over a cache of pages `(P,page,Hk,D)`. It has no gradients.
 

@@ -1,12 +1,12 @@
 """`mla_preprocess`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.mla_weights import MlaWeights, QuantizedLinear, matrix_of
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import MlaPreprocessCall
@@ -77,8 +77,8 @@ def mla_preprocess(
     latent_scale: Scale = None,
     q_latent_scale: Scale = None,
     backend: str | None = None,
-    policy: Any = None,
-    knobs: Mapping[str, Any] | None = None,
+    policy: PolicyLike | None = None,
+    knobs: Knobs | None = None,
 ) -> MlaPreprocessRequest:
     """From `hidden (T,hidden)` to the absorbed queries, writing each token's key to the cache.
 

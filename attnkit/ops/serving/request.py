@@ -1,12 +1,13 @@
 """What the serving ops have in common: from a checked request to its kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from attnkit.dispatch.backend import Knobs
+from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.planner import device_of, plan_for
 from attnkit.dispatch.problem import Problem
 from attnkit.ops.passes import launch
@@ -26,8 +27,8 @@ class ServingRequest(ABC):
     result: Any
     """What the public call returns."""
     backend: str | None
-    policy: Any
-    knobs: Mapping[str, Any] | None
+    policy: PolicyLike | None
+    knobs: Knobs | None
 
     @abstractmethod
     def problem(self) -> Problem:

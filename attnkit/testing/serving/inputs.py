@@ -12,13 +12,13 @@ from torch import Tensor
 
 from attnkit.dispatch.mla_weights import Linear, MlaWeights, QuantizedLinear
 from attnkit.testing.cases import Shape
-from attnkit.testing.inputs import _Draw, guarded
+from attnkit.testing.inputs import Draw, guarded
 from attnkit.testing.serving.cases import ServingCase
 
 Arguments = dict[str, Any]
 
 
-class _CacheDraw(_Draw):
+class _CacheDraw(Draw):
     case: ServingCase
 
     def indices(self, values: object) -> Tensor:

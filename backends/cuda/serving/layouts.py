@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
+from attnkit.backends.common.sizes import round_up
 from attnkit.backends.cuda.passes import GROUP_ROWS, GROUP_THREADS, is_fp8, rooms, tile_bytes
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
@@ -34,10 +35,6 @@ class Layout:
     shared_bytes: int
 
 
-def _round_up(count: int, size: int) -> int:
-    return -(-count // size) * size
-
-
 def _narrow_exchange_bytes(slices: int, warp_keys: int, value_width: int) -> int:
     dots = 2 * 4 * NARROW_ROWS * warp_keys * 4 if slices > 1 else 0
     return dots + (4 - slices) * (value_width // slices // 4 + 1) * 32 * 4
@@ -49,8 +46,8 @@ def layout_of(problem: Problem, rows: int, keys: int, prefetch: bool) -> Layout 
     head_dim = problem.head_dim - latent * value_dim
     if rows == NARROW_ROWS:
         slices = 4 if latent else 2 if max(head_dim, value_dim) > 128 else 1
-        head_width = head_dim if latent else _round_up(head_dim, 32 * slices)
-        value_width, warp_keys = _round_up(value_dim, 32 * slices), keys * slices // 4
+        head_width = head_dim if latent else round_up(head_dim, 32 * slices)
+        value_width, warp_keys = round_up(value_dim, 32 * slices), keys * slices // 4
         if warp_keys not in (16, 32):
             return None
         per_column = 2 if is_fp8(problem.kv_dtype) else 1
@@ -58,14 +55,14 @@ def layout_of(problem: Problem, rows: int, keys: int, prefetch: bool) -> Layout 
         fixed, groups = _narrow_exchange_bytes(slices, warp_keys, value_width), 1
     else:
         slices = 2 if latent else 1
-        head_width, value_width = _round_up(head_dim, 32), _round_up(value_dim, 32)
+        head_width, value_width = round_up(head_dim, 32), round_up(value_dim, 32)
         groups = rows // GROUP_ROWS * slices
         if groups > 2 or keys < 32 or (value_width // slices + keys) // 2 > _TILE_REGISTERS:
             return None
         stage, fixed = tile_bytes(keys, head_width, value_width), tile_bytes(rows, head_width)
         if latent:
             fixed += tile_bytes(rows, value_width) + GROUP_THREADS * (keys + 8)
-    fixed = _round_up(fixed + _BOOKKEEPING_BYTES, 1024)
+    fixed = round_up(fixed + _BOOKKEEPING_BYTES, 1024)
     most = max(_NARROW_RING_BYTES // stage, 2) if rows == NARROW_ROWS else _MOST_STAGES
     *shared_units, alone = rooms(problem, groups, 0 if rows == NARROW_ROWS else value_width)
     blocks, room = next((unit for unit in shared_units if fixed + 2 * stage <= unit[1]), alone)

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.cuda.serving.arguments import capacity
 from attnkit.backends.cuda.serving.layouts import Layout
 from attnkit.dispatch.serving_calls import PagedCall
@@ -33,10 +34,6 @@ class Deal(NamedTuple):
     likely_pieces: int
 
 
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 @lru_cache(maxsize=256)
 def _lanes(jobs: int, resident: int) -> int:
     """How many of a sequence's `jobs`, which read the same pages, should run side by side."""
@@ -49,7 +46,7 @@ def _lanes(jobs: int, resident: int) -> int:
 
 def _streams(jobs: int, most: int) -> int:
     """Up to `most`. A multiple or a divisor of `jobs` cuts an even batch in the fewest places."""
-    even = most // jobs * jobs or _ceil(jobs, _ceil(jobs, most))
+    even = most // jobs * jobs or ceil_div(jobs, ceil_div(jobs, most))
     return even if most - even <= most * _IDLE_SHARE else most
 
 
@@ -63,14 +60,14 @@ class Dealer:
         self._group = heads // self._kv_heads
         self._packed = call.cu_seqlens_q is not None
         self._queries = tokens if self._packed else call.max_seqlen_q
-        self._each = _ceil(call.max_seqlen_q * self._group, layout.rows)
+        self._each = ceil_div(call.max_seqlen_q * self._group, layout.rows)
         self._tiles = self._likely_tiles = self._sequences * self._each
         if self._packed:
             # The slots of csrc/common/segments.h, less the last segment's.
             self._tiles = tokens * self._group // layout.rows + self._sequences + 1
             self._likely_tiles = min(self._likely_tiles, self._tiles - 1)
         self._jobs = self._tiles * self._kv_heads
-        self._most_steps = _ceil(capacity(call), layout.keys)
+        self._most_steps = ceil_div(capacity(call), layout.keys)
 
     def streams(self, splits: int) -> Deal:
         """Stream-K, with `splits` shares for each job on average, or one for each block."""
@@ -86,19 +83,19 @@ class Dealer:
     def tiles(self, splits: int) -> Deal:
         """Each job in `splits` pieces, or in as many as keep the idle blocks busy."""
         idle = self._resident // (self._likely_tiles * self._kv_heads)
-        steps = _ceil(self._call.max_seqlen_k, self._layout.keys)
+        steps = ceil_div(self._call.max_seqlen_k, self._layout.keys)
         most = min(splits, self._most_steps) or max(min(idle, steps // 3), 1)
         return self._cut(most, 1, self._queries, 0, turns=most, likely_pieces=most)
 
     def invariant(self) -> Deal:
         """Pieces whose size follows from their own sequence alone."""
         longest = min(self._queries, _LONGEST_CUT)
-        keys = _PIECE_KEYS * _ceil(self._layout.value_width, 128)
-        most = min(_ceil(capacity(self._call), keys), _MOST_PIECES)
+        keys = _PIECE_KEYS * ceil_div(self._layout.value_width, 128)
+        most = min(ceil_div(capacity(self._call), keys), _MOST_PIECES)
         if not self._packed and self._queries > longest:
             most = 1
-        short_tiles = _ceil(longest * self._group, self._layout.rows)
-        turns = min(most, _ceil(self._call.max_seqlen_k, keys))
+        short_tiles = ceil_div(longest * self._group, self._layout.rows)
+        turns = min(most, ceil_div(self._call.max_seqlen_k, keys))
         least = keys // self._layout.keys
         # The merge's order follows `likely_pieces`, so that is fixed too.
         return self._cut(most, least, longest, short_tiles, turns=turns, likely_pieces=8)

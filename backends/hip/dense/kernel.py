@@ -4,12 +4,13 @@ from typing import Any
 
 from attnkit.backends.common.dropout import threshold
 from attnkit.backends.common.scores import score_scale
+from attnkit.backends.common.sizes import round_up
 from attnkit.backends.hip.building import compile_unspilled, folded_grid
 from attnkit.backends.hip.chips import CHIPLETS, ELEMENTS, FP8, L2_BYTES
 from attnkit.backends.hip.code_object import CodeObject
 from attnkit.backends.hip.dense.masks import entry_type, has_quads, scan_mask
 from attnkit.backends.hip.dense.tensors import as_rows, as_strided, as_table, readable
-from attnkit.backends.hip.dense.tiling import Tiling, round_up, stored_dims
+from attnkit.backends.hip.dense.tiling import Tiling, stored_dims
 from attnkit.backends.hip.launch import Launcher
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import ForwardCall

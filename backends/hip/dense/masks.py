@@ -5,9 +5,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from attnkit.backends.common.sizes import broadcast_strides
 from attnkit.backends.hip.building import compile_unspilled, folded_grid
 from attnkit.backends.hip.chips import ELEMENTS
-from attnkit.backends.hip.dense.tensors import as_strided, broadcast_strides
+from attnkit.backends.hip.dense.tensors import as_strided
 from attnkit.backends.hip.launch import Launcher
 from attnkit.dispatch.device import Device
 

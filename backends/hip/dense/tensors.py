@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from attnkit.backends.common.sizes import broadcast_strides
+
 Argument = tuple[Tensor | int | None, ...]
 
 _MAX_STRIDE = 4 * 2**20  # of `RowWindow` in csrc/hip/memory.h
@@ -59,7 +61,3 @@ def as_table(x: Tensor | None) -> Argument:
 def as_strided(x: Tensor | None) -> Argument:
     """A `Strided`."""
     return (None, 0, 0, 0, 0) if x is None else (x, *broadcast_strides(x))
-
-
-def broadcast_strides(x: Tensor) -> list[int]:
-    return [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from attnkit.backends.common.sizes import round_up
 from attnkit.backends.hip.chips import itemsize, loads_to_lds
 from attnkit.dispatch.problem import Problem
 
@@ -14,10 +15,6 @@ _REGISTERS = 512
 """For each lane of a SIMD, shared by its waves."""
 _WORKING_REGISTERS = 56
 """About what addresses, LDS reads in flight and the softmax take beside the matrices."""
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def stored_dims(problem: Problem) -> tuple[int, int]:

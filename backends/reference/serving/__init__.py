@@ -6,8 +6,8 @@ from attnkit.backends.reference.serving.preprocess import mla_preprocess
 from attnkit.dispatch.backend import Kernel
 from attnkit.dispatch.capability import Capability
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 _REPEATABLE = ("deterministic", "batch_invariant")
 _ATTENTION = (*_REPEATABLE, "causal", "nonpositive_scale", "lse")
 _PAGED = (
@@ -18,11 +18,11 @@ _APPEND = (*_REPEATABLE, "rotary", "scales", "value_dim")
 _PREPROCESS = (*_REPEATABLE, "rotary", "int8_weights", "split_rope", "nz_cache")
 
 OPS: dict[str, tuple[Capability, Kernel]] = {
-    "paged": (Capability(dtypes=_FLOATS + _FP8, kv_dtypes=_FP8, features=_PAGED), paged_attention),
-    "append": (Capability(dtypes=_FLOATS, kv_dtypes=_FP8, features=_APPEND), append_kv),
-    "mla_decode": (Capability(dtypes=_FLOATS, features=(*_ATTENTION, "split_rope")), mla_decode),
+    "paged": (Capability(dtypes=FLOATS + FP8, kv_dtypes=FP8, features=_PAGED), paged_attention),
+    "append": (Capability(dtypes=FLOATS, kv_dtypes=FP8, features=_APPEND), append_kv),
+    "mla_decode": (Capability(dtypes=FLOATS, features=(*_ATTENTION, "split_rope")), mla_decode),
     "mla_preprocess": (
-        Capability(dtypes=_FLOATS, kv_dtypes=("int8",), features=_PREPROCESS),
+        Capability(dtypes=FLOATS, kv_dtypes=("int8",), features=_PREPROCESS),
         mla_preprocess,
     ),
 }

@@ -14,7 +14,7 @@ from attnkit.backends.triton.dense.results import parts_of, result_of
 from attnkit.backends.triton.dense.scores import options_of
 from attnkit.backends.triton.dense.tiles import descriptors_of
 from attnkit.backends.triton.dense.tiling import backward_configs, slice_count, unpacked_for
-from attnkit.backends.triton.launch import launch, strided
+from attnkit.backends.triton.launch import launch, optional_strided
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import BackwardCall, Gradients
 from attnkit.dispatch.problem import Problem
@@ -77,7 +77,7 @@ class Backward:
             batch,
             schedule,
             options_of(call.forward, scan_mask(call.forward, config)),
-            None if d_q is None else strided(d_q, self._alignment),
+            optional_strided(d_q, self._alignment),
             *results,
             config,
             warps=config.warps,
@@ -102,7 +102,7 @@ class Backward:
             batch,
             schedule,
             options_of(call.forward, scan_mask(call.forward, config)),
-            None if d_q is None else strided(d_q, self._alignment),
+            optional_strided(d_q, self._alignment),
             config,
             warps=config.warps,
             stages=config.stages,

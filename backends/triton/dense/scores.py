@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
 from attnkit.backends.triton.dense.band import Band, Reach, reach_of, span_of
 from attnkit.backends.triton.dense.dropout import Dropout, dropout_of, head_hashes
@@ -11,7 +10,7 @@ from attnkit.backends.triton.dense.jobs import Job
 from attnkit.backends.triton.dense.mask_scan import Mask, hiding, read_mask
 from attnkit.backends.triton.dense.walk import Visit
 from attnkit.backends.triton.language import INFINITY, LOG2E, clamp, jit, tanh
-from attnkit.backends.triton.launch import Strided, offset_of, strided
+from attnkit.backends.triton.launch import Strided, offset_of, optional_strided
 from attnkit.dispatch.calls import ForwardCall
 
 
@@ -32,21 +31,18 @@ class Options(NamedTuple):
 
 
 def options_of(call: ForwardCall, mask: Mask | None) -> Options:
-    def table(tensor: Tensor | None) -> Strided | None:
-        return None if tensor is None else strided(tensor)
-
     return Options._make(
         (
             float(call.scale),
             reach_of(call),
             None if call.softcap is None else float(call.softcap),
-            table(call.alibi_slopes),
+            optional_strided(call.alibi_slopes),
             mask,
             call.mask_scale,
             dropout_of(call),
-            table(call.q_scale),
-            table(call.k_scale),
-            table(call.v_scale),
+            optional_strided(call.q_scale),
+            optional_strided(call.k_scale),
+            optional_strided(call.v_scale),
             0,
         )
     )

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkit.backends.triton.language import jit, kernel, narrow
-from attnkit.backends.triton.launch import Strided, launch, strided
+from attnkit.backends.triton.launch import Strided, launch, optional_strided
 from attnkit.backends.triton.serving.config import padded
 from attnkit.backends.triton.serving.memory import (
     load_rows,
@@ -110,7 +110,7 @@ def build(problem: Problem, knobs: Knobs) -> Kernel:
 
     def copy(source: Tensor, pages: Tensor, angles: Angles | None, scale: Tensor | None) -> _Copy:
         tensors = token_major(source, problem.alignment), token_major(pages, problem.alignment, fp8)
-        return _Copy._make((*tensors, angles, None if scale is None else strided(scale), 0))
+        return _Copy._make((*tensors, angles, optional_strided(scale), 0))
 
     def append(call: AppendCall) -> None:
         angles, tokens = None, call.k.shape[0]

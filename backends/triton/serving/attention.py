@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.triton.launch import Strided, launch
 from attnkit.backends.triton.serving.attend import Operands
 from attnkit.backends.triton.serving.config import config_of, padded
@@ -25,10 +26,6 @@ from attnkit.dispatch.serving_calls import MlaDecodeCall, PagedCall
 _PIECE_KEYS = 512
 _MOST_PIECES = 32
 _LONGEST_CUT = 4
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def _batch_of(call: PagedCall) -> Batch:
@@ -106,14 +103,14 @@ class _Attention:
         """Two factors of the most tiles of rows: unless packed, the sequences and those of each."""
         group, rows = self.config.group, self.config.rows
         if batch.offsets is None:
-            return batch.size, _ceil(batch.q_len * group, rows)
+            return batch.size, ceil_div(batch.q_len * group, rows)
         return batch.tokens * group // rows + batch.size, 1
 
     def _in_streams(self, call: PagedCall, batch: Batch) -> _Schedule:
         ordinals, abreast = self._tile_bounds(batch)
         lanes = abreast * batch.kv_heads
         wanted = self.splits * ordinals or self.resident // lanes
-        streams = max(min(wanted, ordinals * _ceil(batch.capacity, self.config.keys)), 1)
+        streams = max(min(wanted, ordinals * ceil_div(batch.capacity, self.config.keys)), 1)
         programs, slots = streams * lanes, (streams + ordinals) * lanes
         pieces = self._pieces(call.out, programs, slots, batch.q_len, lanes)
         return _Schedule(attend_streams, programs, (pieces,), programs)
@@ -130,15 +127,15 @@ class _Attention:
     def _cuts(self, batch: Batch, jobs: int, likely_keys: int) -> Cuts:
         config = self.config
         if not self.invariant:
-            filling = max(min(self.resident // jobs, _ceil(likely_keys, config.keys) // 2), 1)
-            most = min(self.splits, _ceil(batch.capacity, config.keys)) or filling
+            filling = max(min(self.resident // jobs, ceil_div(likely_keys, config.keys) // 2), 1)
+            most = min(self.splits, ceil_div(batch.capacity, config.keys)) or filling
             return Cuts(most, 1, batch.q_len, 0, most)
         longest = min(batch.q_len, _LONGEST_CUT)
-        most = min(_ceil(batch.capacity, _PIECE_KEYS), _MOST_PIECES)
+        most = min(ceil_div(batch.capacity, _PIECE_KEYS), _MOST_PIECES)
         if batch.offsets is None and batch.q_len > longest:
             most = 1
-        short_tiles = _ceil(longest * config.group, config.rows)
-        programs = min(most, _ceil(likely_keys, _PIECE_KEYS), _ceil(self.resident, jobs))
+        short_tiles = ceil_div(longest * config.group, config.rows)
+        programs = min(most, ceil_div(likely_keys, _PIECE_KEYS), ceil_div(self.resident, jobs))
         return Cuts(most, _PIECE_KEYS // config.keys, longest, short_tiles, programs)
 
     def _pieces(self, like: Tensor, notes: int, slots: int, queries: int, step: int) -> Pieces:

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
 from attnkit.backends.triton.language import INFINITY, LOG2E, jit, tanh
-from attnkit.backends.triton.launch import Strided, strided
+from attnkit.backends.triton.launch import Strided, optional_strided
 from attnkit.backends.triton.serving.work import Tile
 from attnkit.dispatch.serving_calls import PagedCall
 
@@ -27,12 +26,13 @@ class Options(NamedTuple):
 
 
 def options_of(call: PagedCall) -> Options:
-    def table(tensor: Tensor | None) -> Strided | None:
-        return None if tensor is None else strided(tensor)
-
     bias = call.qq_bias, 0 if call.qq_bias is None else call.qq_bias.shape[0]
-    scales = table(call.q_scale), table(call.k_scale), table(call.v_scale)
-    slopes = table(call.alibi_slopes)
+    scales = (
+        optional_strided(call.q_scale),
+        optional_strided(call.k_scale),
+        optional_strided(call.v_scale),
+    )
+    slopes = optional_strided(call.alibi_slopes)
     return Options._make((call.scale, call.softcap, slopes, call.sinks, *bias, *scales, 0))
 
 

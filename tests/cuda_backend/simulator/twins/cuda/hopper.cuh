@@ -51,6 +51,7 @@ inline u32 shared_address(const void *pointer) {
 template <class Layout> Layout &dynamic_shared() {
   return *reinterpret_cast<Layout *>(machine::shared_at(machine::kSharedBase, sizeof(Layout)));
 }
+template <class Layout> Layout &held_dynamic_shared() { return dynamic_shared<Layout>(); }
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
 inline void fence_async_proxy() {}
