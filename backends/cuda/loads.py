@@ -34,11 +34,8 @@ def load_of(
             hidden = max(own - (tiles - rank) * tiling.own, 0)
         return max(math.ceil((streamed - hidden) / tiling.streamed), 0)
 
-    mean = (
-        (steps(0) + 2 * steps(tiles // 2) + steps(tiles - 1)) / 4
-        if tiles > 2
-        else (steps(0) + steps(tiles - 1)) / 2
-    )
+    middle = (steps((tiles - 1) // 2) + steps(tiles // 2)) / 2
+    mean = (steps(0) + 4 * middle + steps(tiles - 1)) / 6  # Simpson's rule
     together = 2 if paired and tiles > 1 else 1
     items = lanes * math.ceil(tiles / together)
 

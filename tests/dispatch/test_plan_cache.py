@@ -137,6 +137,39 @@ def test_a_decode_loop_through_the_public_call_hits_the_cache(slow_paths):
     assert 0 < len(slow_paths) < 20
 
 
+def by_remainder(problem, variants):
+    return lambda call: (call.batch + call.q_len + call.kv_len) % len(variants)
+
+
+def test_a_chooser_picks_by_the_exact_lengths_among_what_the_policy_leaves(
+    install, write, slow_paths, monkeypatch
+):
+    monkeypatch.setattr(layers, "rules_of", lambda settings: ())
+    install(Toy("tiled", TILES, chooser=by_remainder))
+    policy = write("- {when: {kv_len: {above: 50}}, set: {block_m: 128}}")
+    calls = [problem(batch=batch, kv_len=length) for length in range(100) for batch in (1, 2)]
+    for call in calls * 2:
+        assert_cached_equals_fresh(call, policy=policy)
+        left = TILES[2:4] if call.kv_len > 50 else TILES
+        assert plan_for(call, policy=policy).knobs == left[by_remainder(call, left)(call)]
+    assert len(slow_paths) == len(TILES) + 2
+
+
+def test_a_chosen_variant_that_fails_leaves_the_other_lengths_theirs(install, warned):
+    def build(problem, knobs):
+        if knobs == TILES[1]:
+            raise attnkit.CompileError("ptxas said no")
+        return lambda call: knobs
+
+    install(Toy("tiled", TILES, chooser=by_remainder, build=build), Toy("slow", last_resort=True))
+    for length in range(20):
+        call = problem(batch=1, q_len=5, kv_len=length)
+        wanted = TILES[(length + 1) % len(TILES)]
+        assert plan_for(call).kernel(None) == (("slow", {}) if wanted == TILES[1] else wanted)
+        assert_cached_equals_fresh(call)
+    assert len(warned()) == 1
+
+
 def test_entering_a_policy_again_hits_the_cache(toys, write, slow_paths):
     path = write("- prefer: tiled")
     for _ in range(5):
@@ -145,7 +178,8 @@ def test_entering_a_policy_again_hits_the_cache(toys, write, slow_paths):
     assert len(slow_paths) == 1
 
 
-def test_the_cache_is_bounded(toys, write, monkeypatch):
+def test_the_cache_is_bounded(install, write, monkeypatch):
+    install(Toy("plain"), Toy("tiled", TILES, chooser=by_remainder))
     monkeypatch.setattr(planner, "MOST_FAMILIES", 16)
     monkeypatch.setattr(planner, "MOST_PLANS_IN_A_FAMILY", 8)
     policy = write(f"- {{when: {{kv_len: {list(range(2, 100, 2))}}}, prefer: tiled}}")
@@ -153,7 +187,8 @@ def test_the_cache_is_bounded(toys, write, monkeypatch):
         plan_for(problem(heads=size))
         assert_cached_equals_fresh(problem(kv_len=size), policy=policy)
         assert len(planner._families) <= 16
-        assert all(len(family.plans) <= 8 for family in planner._families.values())
+        for family in planner._families.values():
+            assert max(len(family.plans), len(family.exact)) <= 8
 
 
 def test_threads_each_get_their_own_policys_plan(toys, monkeypatch, request):
