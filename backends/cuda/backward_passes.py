@@ -56,7 +56,7 @@ def _shape(
     sums = (head_width * score + value_width * value) // 2
     registers = sums + (streamed if score else streamed * 3 // 4)
     if not problem.features.isdisjoint(("softcap", "dropout", "float_mask")):
-        registers += streamed // 4
+        registers += streamed // (4 if streamed < 128 else 3)
     if score and problem.features.issuperset(("softcap", "mask_grad")):
         registers += streamed // 2 + 16 * fused
     if registers > _TILE_REGISTERS:

@@ -1,4 +1,4 @@
-"""Tensors as the structs of csrc/hip/dense/tensor.h and mask_cells.h."""
+"""Tensors as the structs of csrc/hip/tensor.h and mask_cells.h."""
 
 from torch import Tensor
 

@@ -1,5 +1,5 @@
 // The two numbers for each query row that the backward kernels need. A wave takes 16 rows.
-#include "hip/dense/tensor.h"
+#include "hip/tensor.h"
 
 namespace attnkit {
 

@@ -4,8 +4,8 @@
 #include "common/schedule.h"
 #include "common/segments.h"
 #include "hip/dense/mask_cells.h"
-#include "hip/dense/tensor.h"
 #include "hip/dense/variant.h"
+#include "hip/tensor.h"
 
 namespace attnkit {
 

@@ -1,9 +1,9 @@
 // The arguments of the kernel over a paged cache, and which rows and keys a workgroup takes.
 #pragma once
 #include "common/scores.h"
-#include "hip/dense/tensor.h"
 #include "hip/serving/batch.h"
 #include "hip/serving/variant.h"
+#include "hip/tensor.h"
 
 namespace attnkit {
 
