@@ -30,6 +30,7 @@ template <int kStages> struct Pipeline {
   }
   DEVICE void wait(Cursor<kStages> at) { full[at.stage()].wait(at.parity()); }
   DEVICE void release(Cursor<kStages> at) {
+    __syncwarp(); // One lane's arrival must cover all lanes' reads.
     if (elect_one())
       empty[at.stage()].arrive();
   }

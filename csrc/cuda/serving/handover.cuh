@@ -36,7 +36,6 @@ template <class Weights> struct Handover {
         u32(&pairs)[4] = weights->pairs[step];
         pairs[0] = x.x, pairs[1] = x.y, pairs[2] = x.z, pairs[3] = x.w;
       }
-    __syncwarp();
     pipeline.release(at);
     at.advance();
     return own_factors;
