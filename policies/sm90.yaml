@@ -53,12 +53,24 @@ rules:
       head_dim: {above: 64}
       any: [{has: window}, {has: mask}, {has: varlen}]
     set: {block_m: 128, block_n: 128, schedule: tiles}
+  - name: on a small grid, small tiles waste least at the edges of a window or a packed sequence
+    when:
+      backend: cuda
+      op: forward
+      head_dim: {max: 128}
+      tiles_per_unit: {below: 4}
+      any: [{has: window}, {has: varlen}]
+    set: {block_m: 64}
   - name: pairs balance only a plain triangle
     when:
       backend: cuda
       op: [forward, backward]
       any: [{has: window}, {has: mask}, {has: varlen}]
     set: {schedule: tiles}
+
+  - name: with one tile each way, summing dQ in float32 costs more than a second pass
+    when: {backend: cuda, op: backward, q_len: {max: 64}, kv_len: {max: 64}}
+    set: {backward: split}
 
   # The table ends at head dim 256.
   - name: few rows or few tiles of the widest heads spread over the chip one warpgroup at a time

@@ -8,13 +8,15 @@ from typing import NamedTuple
 from attnkit.backends.cuda import forward
 from attnkit.backends.cuda.backward_passes import pass_shapes
 from attnkit.backends.cuda.loads import Load, group_shares, load_of
-from attnkit.backends.cuda.passes import Tiling
+from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling, is_fp8
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
 
 _MIB = 2**20
 _CACHED_MIB = 24
 """Each half of the L2 cache keeps its own copy of what both halves read."""
+_SECTION_MIB = 17
+"""The keys and values of the heads that one section of a causal schedule interleaves."""
 
 
 class Work(NamedTuple):
@@ -25,6 +27,8 @@ class Work(NamedTuple):
     """MiB of queries and outputs."""
     memory: float = 0
     """MiB of all tensors, beyond what the L2 cache holds."""
+    scattered: float = 0
+    """The same again, if causal tiles are taken by length and not head after head."""
     tiles: float = 0
     """The `Load` of the main pass."""
     steps: float = 0
@@ -58,12 +62,12 @@ def _uncached(p: Problem, copies: int) -> float:
     return max(total * copies - _CACHED_MIB, 0)
 
 
-def _work(p: Problem, tiling: Tiling, load: Load, copies: int) -> Work:
+def _work(p: Problem, tiling: Tiling, paired: bool, load: Load, copies: int) -> Work:
     streamed = p.q_len if tiling.owns_keys else p.kv_len
-    ragged = "causal" in p.features or streamed % tiling.streamed > 0
-    return Work(
-        1, _mebibytes(p, p.heads, p.q_len), _uncached(p, copies), *load, load.tiles * ragged
-    )
+    causal, memory = "causal" in p.features, _uncached(p, copies)
+    edges = load.tiles * (causal or streamed % tiling.streamed > 0)
+    rows = _mebibytes(p, p.heads, p.q_len)
+    return Work(1, rows, memory, memory * (causal and not paired), *load, edges)
 
 
 def _forward_work(tiling: Tiling, paired: bool, p: Problem) -> Work:
@@ -72,22 +76,23 @@ def _forward_work(tiling: Tiling, paired: bool, p: Problem) -> Work:
     counted = (
         causal
         and not paired
-        and _mebibytes(p, p.kv_heads, p.kv_len) > _CACHED_MIB
+        and _mebibytes(p, p.kv_heads, p.kv_len) > _SECTION_MIB
         and load.tiles > 2
     )
-    return _work(p, tiling, load, 1)._replace(extras=counted)
+    return _work(p, tiling, paired, load, 1)._replace(extras=counted)
 
 
 def _streamed_work(rows: int, keys: int, p: Problem) -> Work:
     lines = p.q_len * p.heads // p.kv_heads
     jobs = p.batch * p.kv_heads * math.ceil(lines / rows) / p.device.units
     steps = max(jobs * math.ceil(p.kv_len / keys), 3)
+    if is_fp8(p.dtype) and rows >= GROUP_ROWS:
+        steps *= 2  # Widening a stage for `wgmma` takes as long as using it.
     return Work(
-        1,
-        _mebibytes(p, p.heads, p.q_len),
-        _uncached(p, 1),
-        jobs,
-        steps,
+        rows=_mebibytes(p, p.heads, p.q_len),
+        memory=_uncached(p, 1),
+        tiles=jobs,
+        steps=steps,
         extras=min(lines / rows, 1),
     )
 
@@ -100,6 +105,6 @@ def _backward_work(keys: Tiling, last: Tiling, paired: bool, p: Problem) -> Work
     count, steps, beside = load(keys, p.batch * p.kv_heads * shares)
     heads = group // shares
     dq_steps = 0 if last.owns_keys else load(last, p.batch * p.heads).steps
-    return _work(p, keys, Load(count, steps * heads, beside * heads), 2)._replace(
+    return _work(p, keys, paired, Load(count, steps * heads, beside * heads), 2)._replace(
         dq_steps=dq_steps, extras=shares > 1
     )
