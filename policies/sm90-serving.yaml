@@ -20,10 +20,6 @@ rules:
     when: {backend: cuda, op: paged, any: [{batch: 1}, {kv_len: {max: 1024}}]}
     set: {schedule: tiles}
 
-  - name: a small batch of modest caches loses less to uneven cuts than to planning even ones
-    when: {backend: cuda, op: paged, kv_len: {max: 4096}, tiles_per_unit: {max: 4}}
-    set: {schedule: tiles}
-
   - name: large heads keep a decode stage at 32 KiB with fewer keys
     when: {backend: cuda, op: paged, q_len: {max: 2}, head_dim: {above: 128}, kv_dtype: [bf16, fp16]}
     set: {block_n: 32}
@@ -44,6 +40,7 @@ rules:
       any:
         - {kv_len: {max: 512}, tiles_per_unit: {max: 1}}
         - {q_len: {above: 2, max: 256}, tiles_per_unit: {max: 1}}
+        - {q_len: {above: 2, max: 32}, kv_len: {max: 1024}, has: gqa, tiles_per_unit: {max: 4}}
     set: {block_n: 128}
 
   - name: decode is bandwidth, so small tiles share the keys evenly

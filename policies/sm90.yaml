@@ -80,6 +80,15 @@ rules:
       head_dim: {above: 256}
       any: [{q_len: {max: 64}}, {tiles_per_unit: {max: 1}}]
     set: {block_m: 64}
+  - name: two waves of such causal tiles pair up into one, where long steps beat a second stage
+    when:
+      backend: cuda
+      op: forward
+      has: causal
+      head_dim: {above: 384}
+      q_len: {above: 256}
+      tiles_per_unit: {above: 1, max: 2}
+    set: {block_m: 64, block_n: 96, prefetch: false, schedule: paired}
   - name: the widest heads leave no room to fuse dQ
     when:
       backend: cuda

@@ -121,9 +121,13 @@ def mla_preprocess_call(draw: Sampler) -> MlaPreprocessCall:
 
 
 def _kv_lengths(draw: Sampler) -> Tensor:
-    """Ragged, but long enough to hold the new tokens."""
+    """Long enough to hold the new tokens, and spread over the whole range as a server's are.
+
+    On a nearly even batch `tune` would pick schedules that are far slower on a real one.
+    """
     p = draw.problem
-    return draw.integers(draw.lengths(p.kv_len)).clamp(min=min(p.q_len, p.kv_len))
+    lengths = [p.kv_len - p.kv_len * index // p.batch for index in range(p.batch)]
+    return draw.integers(lengths).clamp(min=min(p.q_len, p.kv_len))
 
 
 def _table(draw: Sampler) -> Tensor:

@@ -44,7 +44,8 @@ class _Geometry(NamedTuple):
     """Into how many shares each group of query heads is cut."""
     layouts: list[tuple[int, ...]]
     """Of the output, its gradient, and those of q, k and v."""
-    passes: list[tuple[Pass, int, Schedule, list[TensorMaps]]]
+    passes: list[tuple[Pass, list[bool], Schedule, list[TensorMaps]]]
+    """With, for each slice's launch, whether it may overlap the launch before it."""
 
 
 class Backward:
@@ -140,11 +141,11 @@ class Backward:
             d_mask = torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
         masks = pack_mask(mask, call.mask_scale), pack_mask(d_mask)
         q_at, d_out_at, k_at, v_at = q.data_ptr(), d_out.data_ptr(), k.data_ptr(), v.data_ptr()
-        for run, slices, schedule, (q_maps, d_out_maps, k_maps, v_maps) in passes:
+        for run, overlaps, schedule, (q_maps, d_out_maps, k_maps, v_maps) in passes:
             queries, keys = (q_maps[q_at], d_out_maps[d_out_at]), (k_maps[k_at], v_maps[v_at])
             owns_keys = run.tiling.owns_keys
             mask_tiles, _scanned = run.scan_mask(gpu, mask)
-            for index in range(slices):
+            for index, overlap in enumerate(overlaps):
                 order, _counter = schedule.start(gpu)
                 run.function.launch(
                     gpu,
@@ -161,6 +162,7 @@ class Backward:
                     d_v_rows,
                     scale,
                     INT(index),
+                    overlap=overlap,
                 )
         if self._fused:
             self._finish.launch(gpu, blocks, 2 * self._granule, shape, scratch, d_q_rows, scale)
@@ -188,7 +190,13 @@ class Backward:
             boxes = (call.q, rows), (backward.d_out, rows), (call.k, keys), (call.v, keys)
             maps = [TensorMaps(gpu, tensor, box, run.packed) for tensor, box in boxes]
             own_heads = call.k.shape[1] * shares if tiling.owns_keys else heads
-            passes.append((run, slices, run.schedule(gpu, call, own_heads), maps))
+            schedule = run.schedule(gpu, call, own_heads)
+            # Only the first gradients wait for the row terms. The others take the units that are
+            # left idle, unless a scan or a counter's clearing comes between.
+            adjoins = run.scan is None and not schedule.counted
+            leads = run is runs[0][0] or run is self._passes[0][0]
+            overlaps = [adjoins and (index > 0 or not leads) for index in range(slices)]
+            passes.append((run, overlaps, schedule, maps))
         if len(self._geometries) >= _MOST_GEOMETRIES:
             self._geometries.clear()
         blocks, rows_per_head = batch * heads * granules, granules * self._granule
@@ -201,7 +209,8 @@ class Backward:
         tiles = batch * kv_heads * -(-kv_len // run.tiling.own)
         waves = tiles / gpu.units / run.tiling.blocks_per_unit
         rows = q_len if call.cu_seqlens_q is None else q_len / (call.cu_seqlens_q.numel() - 1)
-        return group_shares(heads // kv_heads, rows, waves, run.uneven)
+        together = 1 if run.scan else sum(slices for _, slices in self._passes)
+        return group_shares(heads // kv_heads, rows, waves, run.uneven, together)
 
 
 def _new_gradients(call: ForwardCall, shares: int) -> tuple[Tensor, Tensor, Tensor]:

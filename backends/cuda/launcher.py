@@ -1,6 +1,7 @@
 """The calls on every launch's path: the compiled extension's, or the same in Python."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from importlib import import_module
@@ -10,6 +11,8 @@ from attnkit.errors import KernelError
 
 _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_L2_TO_128, _FILL_ZEROS = 0, 3, 2, 0
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_LAUNCH_CONFIG = struct.Struct("7I2PI4x")
+_OVERLAP = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
 
 
 class Driver:
@@ -84,18 +87,15 @@ class Launcher:
         shared_bytes: int,
         stream: int,
         parameters: tuple[bytes, ...],
+        overlap: bool,
     ) -> None:
         """Starts a kernel on a one-dimensional grid."""
         pointers = (c_char_p * len(parameters))(*parameters)
-        self.activate()
-        self._call(
-            "cuLaunchKernel",
-            c_void_p(function),
-            *(blocks, 1, 1, threads, 1, 1, shared_bytes),
-            c_void_p(stream),
-            pointers,
-            None,
+        config = _LAUNCH_CONFIG.pack(
+            blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_OVERLAP), overlap
         )
+        self.activate()
+        self._call("cuLaunchKernelEx", config, c_void_p(function), pointers, None)
 
 
 def fastest_launcher() -> type[Launcher]:

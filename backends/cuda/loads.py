@@ -62,16 +62,18 @@ def _dealt(block: int, blocks: int, waves: int) -> list[int]:
     return [wave * blocks + (blocks - 1 - block if wave % 2 else block) for wave in range(waves)]
 
 
-def group_shares(group: int, rows: float, waves: float, uneven: bool) -> int:
-    """Into how many shares to cut each group of query heads, so that the keys' pass ends soonest.
+def group_shares(group: int, rows: float, waves: float, uneven: bool, passes: int = 1) -> int:
+    """Into how many shares to cut each group of query heads, so that the backward ends soonest.
 
     Uncut, its tiles of keys would make `waves` waves, and each would see up to `rows` rows a head.
+    That many `passes` overlap, and fill each other's gaps.
     """
 
     def steps(shares: int) -> float:
         longest = group // shares * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
         # Uneven tiles leave no gaps, and average just over half of the longest.
-        busy = longest * (max(waves * shares * 0.6, 1) if uneven else math.ceil(waves * shares))
+        rounds = waves * shares * passes * (0.6 if uneven else 1)
+        busy = longest * (max(rounds, 1) if uneven or passes > 1 else math.ceil(rounds))
         return busy + (shares > 1) * (_SUM_STEPS + _TILE_STEPS * waves * shares)
 
     return min((shares for shares in range(1, group + 1) if group % shares == 0), key=steps)

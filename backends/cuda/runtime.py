@@ -67,9 +67,14 @@ class Function:
         self._image = cubin(program)
         self._handles: dict[Gpu, int] = {}
 
-    def launch(self, gpu: Gpu, blocks: int, threads: int, *parameters: bytes) -> None:
-        handle = self._handles.get(gpu) or self._load(gpu)
-        gpu.launcher.launch(handle, blocks, threads, self._shared_bytes, gpu.stream(), parameters)
+    def launch(
+        self, gpu: Gpu, blocks: int, threads: int, *parameters: bytes, overlap: bool = False
+    ) -> None:
+        """With `overlap` it may start before the stream's last kernel ends, if that allows it."""
+        handle, stream = self._handles.get(gpu) or self._load(gpu), gpu.stream()
+        gpu.launcher.launch(
+            handle, blocks, threads, self._shared_bytes, stream, parameters, overlap
+        )
 
     def _load(self, gpu: Gpu) -> int:
         # Modules are never unloaded, since a CUDA graph may hold them, so plans must share them.

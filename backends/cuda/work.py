@@ -49,8 +49,7 @@ def counter(problem: Problem, knobs: Knobs) -> Callable[[Problem], Work]:
         tiling = forward.tiling_of(problem, rows, keys, bool(knobs["prefetch"]))
         assert tiling
         return partial(_forward_work, tiling, paired)
-    tilings = [shape.tiling for shape in pass_shapes(problem, knobs) or ()]
-    return partial(_backward_work, tilings[0], tilings[-1], paired)
+    return partial(_backward_work, [s.tiling for s in pass_shapes(problem, knobs) or ()], paired)
 
 
 def _mebibytes(p: Problem, heads: int, length: int) -> float:
@@ -97,11 +96,13 @@ def _streamed_work(rows: int, keys: int, p: Problem) -> Work:
     )
 
 
-def _backward_work(keys: Tiling, last: Tiling, paired: bool, p: Problem) -> Work:
+def _backward_work(passes: list[Tiling], paired: bool, p: Problem) -> Work:
+    keys, last = passes[0], passes[-1]
     causal, group, units = "causal" in p.features, p.heads // p.kv_heads, p.device.units
     load = partial(load_of, lengths=(p.q_len, p.kv_len), units=units, causal=causal, paired=paired)
     tiles = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own)
-    shares = group_shares(group, p.q_len, tiles / units / keys.blocks_per_unit, causal)
+    waves = tiles / units / keys.blocks_per_unit
+    shares = group_shares(group, p.q_len, waves, causal, len(passes))
     count, steps, beside = load(keys, p.batch * p.kv_heads * shares)
     heads = group // shares
     dq_steps = 0 if last.owns_keys else load(last, p.batch * p.heads).steps

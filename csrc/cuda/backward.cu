@@ -78,6 +78,9 @@ public:
         });
     });
     shared_.queue.close(work_at_);
+    // What follows the last pass waits only for it, so none may end before the one before it.
+    if (blockIdx.x == 0)
+      wait_for_overlapped();
   }
 
 private:
@@ -317,6 +320,7 @@ __launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void at
                             schedule, scoring,   mask,          d_mask,         mask_tiles,
                             scratch,  d_head,    d_value,       scale,          slice};
   Shared &shared = dynamic_shared<Shared>();
+  allow_overlap();
   if (threadIdx.x == 0) {
     shared.queue.pipeline.init(1, 4 * kGroups);
     shared.own_pipeline.init(1, 4 * kGroups);

@@ -81,6 +81,10 @@ template <class Layout> DEVICE Layout &held_dynamic_shared() {
 // Makes ordinary writes to shared memory visible to the tensor cores and the copy engine.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A kernel launched with `overlap` may start once all blocks of the one before it have allowed it.
+DEVICE void allow_overlap() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_overlapped() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 template <int kCount> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }

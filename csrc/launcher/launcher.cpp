@@ -19,6 +19,20 @@ struct DriverError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A CUlaunchAttribute that asks for programmatic stream serialization.
+struct Overlap {
+  std::int64_t id = 6;
+  int value[16] = {1};
+};
+
+// A CUlaunchConfig.
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Address stream;
+  const Overlap *attributes;
+  unsigned attribute_count;
+};
+
 class Launcher {
 public:
   Launcher(const std::string &library, Address context)
@@ -30,7 +44,7 @@ public:
     find(set_context_, "cuCtxSetCurrent");
     find(encode_, "cuTensorMapEncodeTiled");
     find(fill_, "cuMemsetD32Async");
-    find(launch_, "cuLaunchKernel");
+    find(launch_, "cuLaunchKernelEx");
   }
 
   // A thread that has made no CUDA call yet has no context.
@@ -64,17 +78,18 @@ public:
   }
 
   void launch(Address function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-              Address stream, const py::tuple &parameters) const {
+              Address stream, const py::tuple &parameters, bool overlap) const {
     std::array<void *, 32> pointers;
     for (std::size_t i = 0; i < parameters.size(); ++i)
       if (!(pointers.at(i) = PyBytes_AsString(parameters[i].ptr())))
         throw py::error_already_set();
+    const Overlap attribute;
+    const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes,
+                              stream,         &attribute,      overlap};
     // A launch blocks while the stream's queue is full.
     py::gil_scoped_release unlocked;
     activate();
-    check(launch_(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers.data(),
-                  nullptr),
-          "cuLaunchKernel");
+    check(launch_(&config, function, pointers.data(), nullptr), "cuLaunchKernelEx");
   }
 
 private:
@@ -100,8 +115,7 @@ private:
   int (*encode_)(void *, int, unsigned, Address, const std::uint64_t *, const std::uint64_t *,
                  const std::uint32_t *, const std::uint32_t *, int, int, int, int);
   int (*fill_)(Address, unsigned, std::size_t, Address);
-  int (*launch_)(Address, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                 Address, void **, void **);
+  int (*launch_)(const LaunchConfig *, Address, void **, void **);
 };
 
 } // namespace

@@ -1,13 +1,17 @@
 """Ragged calls on one backend, for compute-sanitizer to watch."""
 
 import sys
+from dataclasses import replace
 
 import torch
 
+from attnkit.backends.cuda import compiler
 from attnkit.testing import Case, Shape, make_arguments, run_call, serving
 from tests.serving.support import BACKENDS, CALLS
 
-DENSE_SHAPES = (Shape(2, 77, 333), Shape(1, 261, 130))
+DENSE_SHAPES = (Shape(2, 77, 333), Shape(1, 261, 130), Shape(1, 650, 650))
+CROWD = Shape(300, 9, 9)
+"""So many tiles that each block takes several. A race needs shared memory to be used again."""
 DENSE = (
     (64, 64, "causal gqa lse"),
     (96, 96, "mask"),
@@ -39,7 +43,7 @@ def run_dense(backend, head_dim, value_dim, features):
     dims = {"head_dim": head_dim, "value_dim": value_dim}
     kind = {"dtype": "float8_e4m3fn"} if "scales" in features else {"op": "backward"}
     case = Case(backend=backend, **kind, **dims, features=frozenset(features.split()))
-    for shape in DENSE_SHAPES:
+    for shape in DENSE_SHAPES + (CROWD,) * (head_dim == 64):
         run_call(exact(make_arguments(case, shape, "cuda")))
 
 
@@ -52,10 +56,15 @@ def run_serving(backend, op, head_dim, value_dim, features, kv_dtype):
     )
     for shape in serving.serving_shapes(op, 333):
         CALLS[op](**exact(serving.make_arguments(case, shape, "cuda")))
+        if op in ("paged", "mla_decode"):
+            uncut = replace(case, knobs={"schedule": "tiles", "kv_splits": 1})
+            CALLS[op](**exact(serving.make_arguments(uncut, shape._replace(kv_len=900), "cuda")))
 
 
 if __name__ == "__main__":
-    backend, part = sys.argv[1], int(sys.argv[2])
+    tool, backend, part = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    if tool == "racecheck":
+        compiler._OPTIONS += ("-DATTNKIT_RACECHECK",)
     runs = [(run_dense, kind) for kind in DENSE] + [(run_serving, kind) for kind in SERVING]
     for run, kind in runs[part::PARTS]:
         run(backend, *kind)

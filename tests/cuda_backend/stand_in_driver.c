@@ -41,9 +41,22 @@ int cuTensorMapEncodeTiled(char *map, int type, unsigned rank, void *data, const
   return status;
 }
 
-int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                   unsigned bz, unsigned shared, void *stream, void **parameters, void **extra) {
-  NOTE("launch %p %ux%ux%u %ux%ux%u %u on %p with %ld %ld, extra %d", function, gx, gy, gz, bx, by,
-       bz, shared, stream, *(int64_t *)parameters[0], *(int64_t *)parameters[1], extra != NULL);
+struct Attribute {
+  int id, padding, value[16];
+};
+
+struct Config {
+  unsigned gx, gy, gz, bx, by, bz, shared;
+  void *stream;
+  const struct Attribute *attributes;
+  unsigned count;
+};
+
+int cuLaunchKernelEx(const struct Config *c, void *function, void **parameters, void **extra) {
+  NOTE("launch %p %ux%ux%u %ux%ux%u %u on %p with %ld %ld, extra %d", function, c->gx, c->gy, c->gz,
+       c->bx, c->by, c->bz, c->shared, c->stream, *(int64_t *)parameters[0],
+       *(int64_t *)parameters[1], extra != NULL);
+  for (unsigned i = 0; i < c->count; ++i)
+    NOTE(", attribute %d is %d", c->attributes[i].id, c->attributes[i].value[0]);
   return status;
 }

@@ -58,6 +58,8 @@ def test_query_heads_are_shared_out_only_where_units_would_idle():
     assert group_shares(8, 4096, waves=0.125, uneven=False) == 8
     assert group_shares(8, 4096, waves=8, uneven=False) == 1
     assert group_shares(7, 4096, waves=0.5, uneven=True) == 7
+    assert group_shares(2, 1024, waves=0.5, uneven=False) == 2
+    assert group_shares(2, 1024, waves=0.5, uneven=False, passes=3) == 1
 
 
 def test_each_row_of_the_table_prices_a_variant_that_exists():

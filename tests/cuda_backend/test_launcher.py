@@ -55,13 +55,18 @@ PARAMETERS = (struct.pack("q", 256), struct.pack("q", -(2**40)))
 
 def test_a_thread_without_a_context_gets_one_once(launcher, driver):
     launcher.zero(HIGH + 2, 3, HIGH + 4)
-    launcher.launch(HIGH + 5, 132, 384, 200_000, HIGH + 4, PARAMETERS)
+    launcher.launch(HIGH + 5, 132, 384, 200_000, HIGH + 4, PARAMETERS, False)
     assert driver.calls() == [
         "context 0x7f0000000001",
         "fill 0x7f0000000002 with 0 x 3 on 0x7f0000000004",
         "launch 0x7f0000000005 132x1x1 384x1x1 200000 on 0x7f0000000004 "
         "with 256 -1099511627776, extra 0",
     ]
+
+
+def test_an_overlapping_launch_says_so(launcher, driver):
+    launcher.launch(1, 1, 1, 0, 0, PARAMETERS, True)
+    assert driver.calls()[1].endswith("extra 0, attribute 6 is 1")
 
 
 def test_a_tensor_map_has_its_axes_innermost_first(launcher, driver):
@@ -76,8 +81,8 @@ def test_a_tensor_map_has_its_axes_innermost_first(launcher, driver):
 @pytest.mark.parametrize(("status", "words"), [(1, "CUDA_ERROR_INVALID_VALUE"), (9999, "9999")])
 def test_every_failure_is_raised(launcher, driver, status, words):
     driver.status.value = status
-    with pytest.raises(KernelError, match=f"cuLaunchKernel failed: {words}"):
-        launcher.launch(1, 1, 1, 0, 0, PARAMETERS)
+    with pytest.raises(KernelError, match=f"cuLaunchKernelEx failed: {words}"):
+        launcher.launch(1, 1, 1, 0, 0, PARAMETERS, False)
     with pytest.raises(KernelError, match="cuMemsetD32Async"):
         launcher.zero(1, 1, 0)
     with pytest.raises(KernelError, match="cuTensorMapEncodeTiled"):

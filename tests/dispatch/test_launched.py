@@ -48,8 +48,8 @@ def test_on_hopper(variables, monkeypatch, warned, head_dim):
         pytest.skip("needs a Hopper GPU")
     launched, launch = [], Function.launch
 
-    def spy(function, gpu, *arguments):
-        launch(function, gpu, *arguments)
+    def spy(function, gpu, *arguments, **options):
+        launch(function, gpu, *arguments, **options)
         launched.append(function._handles[gpu])
 
     monkeypatch.setattr(Function, "launch", spy)

@@ -155,6 +155,23 @@ def test_a_captured_training_step_follows_new_inputs_and_masks(backend, masked):
         check_batches(found, slice(None), q, k, v, q, **options)
 
 
+@pytest.mark.parametrize("dim", [64, 256, 512])
+def test_what_follows_overlapping_passes_waits_for_all_of_them(dim):
+    """With few keys the keys' pass is by far the longest, and the dQ pass ends before it."""
+    q, k, v = qkv(6000, 64, heads=1, dim=dim)
+
+    def step():
+        found = trained("cuda", q, k, v, q, deterministic=True)
+        return {name: found[name].clone() for name in reversed(found)}
+
+    graph, replayed = captured(step)
+    for seed in (5, 6):
+        q.copy_(normal(*q.shape, seed=seed))
+        graph.replay()
+        for found in (replayed, step()):
+            check_batches(found, slice(None), q, k, v, q)
+
+
 @every_backend
 def test_a_captured_packed_step_follows_new_offsets(backend):
     if backend == "reference":

@@ -109,7 +109,8 @@ class _Attention:
         )
         if deal.notes:
             sizes = INT(per_note), INT(sharers)
-            self._merge.launch(gpu, deal.notes * per_note, _MERGE_THREADS, batch, results, *sizes)
+            blocks = deal.notes * per_note
+            self._merge.launch(gpu, blocks, _MERGE_THREADS, batch, results, *sizes, overlap=True)
 
     def _results(
         self, gpu: Gpu, call: PagedCall, deal: Deal, rows: int

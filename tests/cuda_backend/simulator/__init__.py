@@ -104,7 +104,7 @@ class Simulator:
     def zero(self, data, words, stream):
         ctypes.memset(data, 0, 4 * words)
 
-    def launch(self, function, blocks, threads, shared_bytes, stream, parameters):
+    def launch(self, function, blocks, threads, shared_bytes, stream, parameters, overlap):
         pointers = (ctypes.c_char_p * len(parameters))(*parameters)
         entry, seed = ctypes.c_void_p(function), next(self._seeds)
         if failure := self._simulate(entry, blocks, threads, shared_bytes, pointers, seed):

@@ -55,6 +55,8 @@ template <class Layout> Layout &held_dynamic_shared() { return dynamic_shared<La
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
 inline void fence_async_proxy() {}
+inline void allow_overlap() {}
+inline void wait_for_overlapped() {}
 template <int> void grow_registers() {}
 template <int> void shrink_registers() {}
 inline void named_barrier_wait(int id, int threads) { machine::barrier(id, threads, true); }
