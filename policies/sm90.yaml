@@ -71,6 +71,14 @@ rules:
   - name: with one tile each way, summing dQ in float32 costs more than a second pass
     when: {backend: cuda, op: backward, q_len: {max: 64}, kv_len: {max: 64}}
     set: {backward: split}
+  - name: on a small grid the three passes of wide heads fill each other's gaps better than pairs do
+    when:
+      backend: cuda
+      op: backward
+      head_dim: {above: 128, max: 256}
+      q_len: {above: 64}
+      tiles_per_unit: {max: 2}
+    set: {schedule: tiles}
 
   # The table ends at head dim 256.
   - name: few rows or few tiles of the widest heads spread over the chip one warpgroup at a time

@@ -41,6 +41,11 @@ class PassShape:
     deltas: bool = False
     """Whether it gives exact deltas in place of dQ."""
 
+    @property
+    def matmuls(self) -> int:
+        """In each step."""
+        return 1 + 2 * self.score_gradient + self.value_gradient + self.fused
+
 
 def _shape(
     problem: Problem, own: int, streamed: int, prefetch: bool, gradients: str

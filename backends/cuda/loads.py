@@ -1,6 +1,7 @@
 """How much of a persistent launch falls to its busiest block, which is when the launch ends."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling
@@ -9,6 +10,10 @@ _DEALT_WAVES = 6
 """Over more waves than this, uneven tiles even out."""
 _TILE_STEPS, _SUM_STEPS = 2, 4
 """What it costs to start and store a tile, or to read it back; and to launch the shares' sums."""
+_OVERLAP_TILE_COST = 1024
+"""A tile's start and end, where a step costs its rows times its matmuls."""
+_LOST_GAPS = 0.7
+"""Blocks that must queue for a compute unit fill only some of its idle time."""
 
 
 class Load(NamedTuple):
@@ -16,6 +21,9 @@ class Load(NamedTuple):
     steps: float
     beside: float
     """The steps of the other block on its compute unit."""
+    filled: float
+    """The share of its time for which the average place of a block is in use."""
+    blocks: int
 
 
 def load_of(
@@ -55,7 +63,17 @@ def load_of(
 
     count, own_steps = busiest(units * tiling.blocks_per_unit)
     beside = max(busiest(units)[1] - own_steps, 0) if tiling.blocks_per_unit > 1 else 0
-    return Load(count, own_steps, beside)
+    even = lanes * tiles * (mean + 1) / (units * tiling.blocks_per_unit)
+    return Load(count, own_steps, beside, even / max(own_steps + count, even, 1), items)
+
+
+def overlapped(passes: Sequence[tuple[Load, float]], units: int) -> float:
+    """The share of their summed times that overlapping passes take. Each has its step's cost."""
+    times = [load.steps * cost + load.tiles * _OVERLAP_TILE_COST for load, cost in passes]
+    packed = sum(time * load.filled for time, (load, _) in zip(times, passes, strict=True))
+    if sum(load.blocks for load, _ in passes) > units:
+        packed += _LOST_GAPS * (sum(times) - packed)
+    return max(*times, packed) / sum(times) if any(times) else 1
 
 
 def _dealt(block: int, blocks: int, waves: int) -> list[int]:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from attnkit.backends.cuda import forward
-from attnkit.backends.cuda.backward_passes import pass_shapes
-from attnkit.backends.cuda.loads import Load, group_shares, load_of
+from attnkit.backends.cuda.backward_passes import PassShape, pass_shapes
+from attnkit.backends.cuda.loads import Load, group_shares, load_of, overlapped
 from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling, is_fp8
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
@@ -30,7 +30,7 @@ class Work(NamedTuple):
     scattered: float = 0
     """The same again, if causal tiles are taken by length and not head after head."""
     tiles: float = 0
-    """The `Load` of the main pass."""
+    """The `Load` of the main pass, less what overlapping passes hide."""
     steps: float = 0
     beside: float = 0
     edges: float = 0
@@ -49,7 +49,7 @@ def counter(problem: Problem, knobs: Knobs) -> Callable[[Problem], Work]:
         tiling = forward.tiling_of(problem, rows, keys, bool(knobs["prefetch"]))
         assert tiling
         return partial(_forward_work, tiling, paired)
-    return partial(_backward_work, [s.tiling for s in pass_shapes(problem, knobs) or ()], paired)
+    return partial(_backward_work, pass_shapes(problem, knobs) or [], paired)
 
 
 def _mebibytes(p: Problem, heads: int, length: int) -> float:
@@ -66,7 +66,8 @@ def _work(p: Problem, tiling: Tiling, paired: bool, load: Load, copies: int) -> 
     causal, memory = "causal" in p.features, _uncached(p, copies)
     edges = load.tiles * (causal or streamed % tiling.streamed > 0)
     rows = _mebibytes(p, p.heads, p.q_len)
-    return Work(1, rows, memory, memory * (causal and not paired), *load, edges)
+    scattered = memory * (causal and not paired)
+    return Work(1, rows, memory, scattered, load.tiles, load.steps, load.beside, edges)
 
 
 def _forward_work(tiling: Tiling, paired: bool, p: Problem) -> Work:
@@ -96,16 +97,22 @@ def _streamed_work(rows: int, keys: int, p: Problem) -> Work:
     )
 
 
-def _backward_work(passes: list[Tiling], paired: bool, p: Problem) -> Work:
-    keys, last = passes[0], passes[-1]
+def _backward_work(passes: list[PassShape], paired: bool, p: Problem) -> Work:
     causal, group, units = "causal" in p.features, p.heads // p.kv_heads, p.device.units
-    load = partial(load_of, lengths=(p.q_len, p.kv_len), units=units, causal=causal, paired=paired)
-    tiles = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own)
-    waves = tiles / units / keys.blocks_per_unit
+    keys = passes[0].tiling
+    waves = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own) / units / keys.blocks_per_unit
     shares = group_shares(group, p.q_len, waves, causal, len(passes))
-    count, steps, beside = load(keys, p.batch * p.kv_heads * shares)
-    heads = group // shares
-    dq_steps = 0 if last.owns_keys else load(last, p.batch * p.heads).steps
-    return _work(p, keys, paired, Load(count, steps * heads, beside * heads), 2)._replace(
-        dq_steps=dq_steps, extras=shares > 1
+
+    def load(tiling: Tiling) -> Load:
+        heads = group // shares if tiling.owns_keys else 1
+        lanes, lengths = p.batch * p.heads // heads, (p.q_len, p.kv_len)
+        one = load_of(tiling, lanes, lengths, units, causal=causal, paired=paired)
+        return one._replace(steps=one.steps * heads, beside=one.beside * heads)
+
+    loads = [(load(shape.tiling), shape.tiling.streamed * shape.matmuls) for shape in passes]
+    first, last, share = loads[0][0], loads[-1][0], overlapped(loads, units)
+    first = first._replace(
+        tiles=first.tiles * share, steps=first.steps * share, beside=first.beside * share
     )
+    dq_steps = 0 if passes[-1].tiling.owns_keys else last.steps * share
+    return _work(p, keys, paired, first, 2)._replace(dq_steps=dq_steps, extras=shares > 1)

@@ -15,20 +15,13 @@ private:
   u32 position_ = 0; // one register for both
 };
 
-// racecheck does not see that `__syncwarp` lets one lane's arrival cover its warp's reads.
-#ifdef ATTNKIT_RACECHECK
-constexpr int kArrivingLanes = 32;
-#else
-constexpr int kArrivingLanes = 1;
-#endif
-
-// A ring of stages. Whole warps call these, and each reading warp releases a stage once.
+// A ring of stages. Whole warps call these, and each reading lane releases a stage once.
 template <int kStages> struct Pipeline {
   Barrier full[kStages], empty[kStages];
 
   DEVICE void init(int writers, int reading_warps) {
     for (int stage = 0; stage < kStages; ++stage)
-      full[stage].init(writers), empty[stage].init(kArrivingLanes * reading_warps);
+      full[stage].init(writers), empty[stage].init(32 * reading_warps);
   }
   // Waits until the stage may be written. Returns the barrier that announces it.
   DEVICE Barrier &acquire(Cursor<kStages> at) {
@@ -36,11 +29,8 @@ template <int kStages> struct Pipeline {
     return full[at.stage()];
   }
   DEVICE void wait(Cursor<kStages> at) { full[at.stage()].wait(at.parity()); }
-  DEVICE void release(Cursor<kStages> at) {
-    __syncwarp();
-    if (kArrivingLanes > 1 || elect_one())
-      empty[at.stage()].arrive();
-  }
+  // One arrival for the whole warp is no faster, and racecheck cannot follow it.
+  DEVICE void release(Cursor<kStages> at) { empty[at.stage()].arrive(); }
 };
 
 // Two deep, so that the producer prepares a tile while the consumers finish the last. A

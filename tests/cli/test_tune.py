@@ -32,7 +32,7 @@ def priced(on_cpu, install, monkeypatch):
     """Installs a backend whose kernels take the time that `price(problem, knobs)` says."""
     right = reference_kernel(problem())
 
-    def timed(steps, device, method, rounds):
+    def timed(steps, device, method, **durations):
         kernels = {name: step.func for name, step in steps.items()}
         prices = {name: getattr(kernel, "prices", {}) for name, kernel in kernels.items()}
         return {name: Timing(prices[name].get(method, 100.0), 0, method) for name in steps}

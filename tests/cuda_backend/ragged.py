@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from attnkit.backends.cuda import compiler
 from attnkit.testing import Case, Shape, make_arguments, run_call, serving
 from tests.serving.support import BACKENDS, CALLS
 
@@ -62,9 +61,7 @@ def run_serving(backend, op, head_dim, value_dim, features, kv_dtype):
 
 
 if __name__ == "__main__":
-    tool, backend, part = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    if tool == "racecheck":
-        compiler._OPTIONS += ("-DATTNKIT_RACECHECK",)
+    backend, part = sys.argv[1], int(sys.argv[2])
     runs = [(run_dense, kind) for kind in DENSE] + [(run_serving, kind) for kind in SERVING]
     for run, kind in runs[part::PARTS]:
         run(backend, *kind)

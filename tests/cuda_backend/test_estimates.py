@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from attnkit.backends.cuda import backend
 from attnkit.backends.cuda.estimates import Kernel, is_sensible, kernel_of, timings
-from attnkit.backends.cuda.loads import group_shares, load_of
+from attnkit.backends.cuda.loads import Load, group_shares, load_of, overlapped
 from attnkit.backends.cuda.passes import Tiling
 from attnkit.backends.cuda.work import Work, counter
 from attnkit.bench.calibrate.__main__ import app, line_of
@@ -60,6 +60,15 @@ def test_query_heads_are_shared_out_only_where_units_would_idle():
     assert group_shares(7, 4096, waves=0.5, uneven=True) == 7
     assert group_shares(2, 1024, waves=0.5, uneven=False) == 2
     assert group_shares(2, 1024, waves=0.5, uneven=False, passes=3) == 1
+
+
+def test_passes_hide_each_other_only_where_they_leave_units_idle():
+    def share(blocks, filled):
+        return overlapped([(Load(1, 10, 0, filled, blocks), 256)] * 2, 132)
+
+    assert share(33, 0.25) == 0.5
+    assert 0.5 < share(132, 0.55) < 1
+    assert share(1320, 1) == 1
 
 
 def test_each_row_of_the_table_prices_a_variant_that_exists():

@@ -26,7 +26,7 @@ def test_the_sanitizer_finds_nothing(tool, backend, part):
     command += ["--kernel-name-exclude=kns=at6native"] * (tool == "racecheck")
     command += ["--report-api-errors=no", sys.executable, "-m", "tests.cuda_backend.ragged"]
     run = subprocess.run(
-        [*command, tool, backend, str(part)],
+        [*command, backend, str(part)],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
         text=True,

@@ -109,8 +109,7 @@ class _Attention:
         )
         if deal.notes:
             sizes = INT(per_note), INT(sharers)
-            blocks = deal.notes * per_note
-            self._merge.launch(gpu, blocks, _MERGE_THREADS, batch, results, *sizes, overlap=True)
+            self._merge.launch(gpu, deal.notes * per_note, _MERGE_THREADS, batch, results, *sizes)
 
     def _results(
         self, gpu: Gpu, call: PagedCall, deal: Deal, rows: int

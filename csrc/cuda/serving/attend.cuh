@@ -86,7 +86,6 @@ template <class Form> DEVICE void run_block(const Arguments &in) {
   constexpr int kGroups = kConsumerWarps / 4;
   using Split = Registers<kGroups, kGroups == 1 ? 72 : 56, Config::kBlocksPerUnit>;
   Shared<Form> &shared = dynamic_shared<Shared<Form>>();
-  allow_overlap();
   if (threadIdx.x == Config::kThreads - 1) {
     shared.queue.pipeline.init(1, 3 + kConsumerWarps);
     shared.pipeline.init(kGroupThreads, kConsumerWarps);

@@ -15,7 +15,6 @@ DEVICE float4 blended(Blend by, float4 sum, float4 part) {
 extern "C" __global__ __launch_bounds__(Config::kThreads,
                                         4) void attnkit_merge(Batch batch, Results results,
                                                               u32 blocks_per_note, u32 sharers) {
-  wait_for_overlapped();
   const Note note = results.notes[blockIdx.x / blocks_per_note];
   if (note.pieces < 2)
     return;
