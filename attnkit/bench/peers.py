@@ -49,7 +49,14 @@ def fa3(**options: Any) -> Attend:
         raise DeclinedError(f"needs the package fa3-fwd ({error})") from error
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out: Tensor = function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+        try:
+            out: Tensor = function(
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options
+            )
+        except RuntimeError as error:
+            if "build does not support" in str(error):
+                raise DeclinedError(str(error)) from error
+            raise
         return out.transpose(1, 2)
 
     return attend

@@ -166,9 +166,7 @@ class Pass:
             section = _section(all_heads, tiles, sharing, gpu.l2_bytes // streamed_bytes, resident)
             # Dealing sorted tiles back and forth balances them as well, and needs no memset.
             counted = section < all_heads or not self._sorted
-        # A lone tile is its own pair, which a block finds with fewer divisions.
-        paired = self._paired or (tiles == 1 and count <= resident)
-        fields = all_heads, tiles, section, heads, paired
+        fields = all_heads, tiles, section, heads, self._paired
         return Schedule(min(count, resident), counted, fields)
 
 

@@ -1,10 +1,13 @@
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import attnkit
-from attnkit.bench import worker
+from attnkit.bench import peers, worker
+from attnkit.bench.contestants import DeclinedError
 from attnkit.bench.dense import Dense
 from attnkit.bench.request import Finished, Request
 from attnkit.bench.rows import GROUPS, group_of_shapes
@@ -22,8 +25,8 @@ def run(*selectors, **options):
 @pytest.mark.parametrize("group", [name for name in GROUPS if name != "first-call"])
 def test_every_row_runs_and_is_right(group):
     # FlexAttention is left out: compiling it takes minutes.
-    peers = "torch", "matmuls", "cublas", "own-causal", "own-varlen", "own-bf16", "own-even"
-    rows = run(group, contestants=("attnkit", *peers), warm=True)
+    rivals = "torch", "matmuls", "cublas", "own-causal", "own-varlen", "own-bf16", "own-even"
+    rows = run(group, contestants=("attnkit", *rivals), warm=True)
     assert len(rows) == len(GROUPS[group].rows)
     for row in rows:
         statuses = {name: outcome.status for name, outcome in row.outcomes.items()}
@@ -83,6 +86,17 @@ def test_a_faulty_contestant_is_not_timed_and_the_rest_are(fault, op, status):
         attnkit.unregister_backend("faulty")
     assert (row.outcomes["faulty"].status, row.value("faulty")) == (status, None)
     assert row.value("reference") > 0
+
+
+@pytest.mark.parametrize(
+    ("message", "raised"),
+    [("This flash attention build does not support FP16.", DeclinedError), ("bad", RuntimeError)],
+)
+def test_what_fa3_was_built_without_is_declined(monkeypatch, message, raised):
+    module = mock.Mock(flash_attn_func=mock.Mock(side_effect=RuntimeError(message)))
+    monkeypatch.setitem(sys.modules, "fa3_fwd_interface", module)
+    with pytest.raises(raised, match=message):
+        peers.fa3()(*torch.zeros(3, 1, 1, 1, 8))
 
 
 def test_a_shape_reads_as_its_label():
