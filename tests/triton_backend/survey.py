@@ -118,15 +118,19 @@ def softmax_layouts(ttgir):
 
 
 def lengths(exhaustive):
-    shapes = [Shape(1, 2, 17), Shape(3, 16, 4099), Shape(40, 129, 31), Shape(2, 1024, 1023)]
+    shapes = [Shape(40, 2, 17), Shape(5, 16, 4099), Shape(40, 129, 31), Shape(2, 1024, 1023)]
+    # These have one more backward pass, for their exact deltas.
+    few_rows = [Shape(1, 2, 17), Shape(1, 3, 1023)]
     for op in OPS:
         for features in ({"causal", "gqa"}, {"varlen", "window"}, {"mask", "dropout"}):
             case = Case(op=op, head_dim=40, value_dim=40, features=frozenset(features))
             case = replace(case, knobs=default_knobs(case, "sm90", LONG))
             sources = {}
-            for shape in shapes:
+            for shape in shapes + few_rows:
+                extra = op == "backward" and shape in few_rows
                 for position, launch in enumerate(launches_of(case, "sm90", shape)):
-                    sources.setdefault((position, launch.name), set()).add(launch.source.hash())
+                    key = extra, position, launch.name
+                    sources.setdefault(key, set()).add(launch.source.hash())
             yield from (f"{case.id}: {key}" for key, found in sources.items() if len(found) > 1)
 
 
