@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ MARGIN = 1.03
 
 _SOURCE = Source(name="tune")
 _FINALISTS = 3
-_BRIEF: dict[str, Any] = {"burst_seconds": 0.003, "rest_seconds": 0.003}
+_BURST_SECONDS = 0.003
 # A backend this far behind after its first kernel will not catch up by its knobs.
 _HOPELESS = 5
 _OPEN_VALUES = {"kv_splits": (0, 1, 2, 4, 8, 16, 32, 64)}
@@ -177,7 +176,14 @@ class _Contest:
     def _race(self, choices: list[Choice], method: Method, rounds: int) -> dict[Choice, float]:
         with torch.no_grad():
             steps = {str(choice): self.steps[choice] for choice in choices}
-            timings = race(steps, self.device, method=method, rounds=rounds, **_BRIEF)
+            timings = race(
+                steps,
+                self.device,
+                method=method,
+                rounds=rounds,
+                burst_seconds=_BURST_SECONDS,
+                rest_seconds=_BURST_SECONDS,
+            )
         seconds = {}
         for choice, timing in zip(choices, timings.values(), strict=True):
             if isinstance(timing, Timing):
