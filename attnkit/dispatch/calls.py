@@ -16,6 +16,8 @@ BoundForward = Callable[[tuple[Tensor, Tensor, Tensor]], tuple[Tensor, Tensor | 
 It repeats a call that has no tensors but q, k and v on other tensors, which differ only in their
 addresses and perhaps by a transposition. It must keep no tensor alive.
 """
+BoundBackward = Callable[[tuple[Tensor, ...]], tuple[Tensor, Tensor, Tensor]]
+"""The same for a backward kernel: from q, k, v, `out`, `lse` and `d_out` to three gradients."""
 
 OPEN = 2**30
 """The reach of an open side of the window, small enough for 32-bit position arithmetic."""

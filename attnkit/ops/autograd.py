@@ -53,9 +53,7 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, step: Step, *_: Tensor | None) -> tuple[Tensor, Tensor | None]:
         call, forward, ctx.plan = step
         out, lse = forward()
-        if out._is_view():
-            # Autograd would forbid any change in place to a view that a function returns.
-            out = out.detach()
+        out = changeable(out)
         # Every tensor goes through autograd, so that checkpointing frees it and a change in
         # place is noticed.
         ctx.save_for_backward(out, lse, *_tensors_of(call))
@@ -84,6 +82,11 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
         raise UnsupportedDerivativeError(f"attention has no forward-mode gradient; {_USE_WEIGHTS}")
+
+
+def changeable(out: Tensor) -> Tensor:
+    """Autograd would forbid any change in place to a view that a function returns."""
+    return out.detach() if out._is_view() else out
 
 
 def final(gradients: Gradients, *sources: Tensor | None) -> Gradients:

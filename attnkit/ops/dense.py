@@ -90,7 +90,7 @@ def attention(
         options = (causal, q_offset, scale, window, softcap, layout, deterministic, return_lse)
         key, checked = shortcut.look_up(q, k, v, options)
         if checked is not None:
-            return shortcut.run(checked, q, k, v, layout, backend, policy)
+            return shortcut.run(checked, q, k, v, backend, policy)
     request = make_request(
         dense_call(q, k, v, mask, mask_scale, layout),
         causal=causal,
@@ -112,8 +112,8 @@ def attention(
         policy=policy,
         knobs=knobs,
     )
-    if key is not None and (checked := shortcut.remember(key, request)) is not None:
-        return shortcut.run(checked, q, k, v, layout, backend, policy)
+    if key is not None and (checked := shortcut.remember(key, request, layout)) is not None:
+        return shortcut.run(checked, q, k, v, backend, policy)
     out, lse = _run(request)
     if layout == "blhd":
         out = out.transpose(1, 2)

@@ -77,20 +77,25 @@ def backward(
     has_all_keys: bool = True,
 ) -> Gradients:
     """The gradients of q, k, v and the mask. `d_out` and `d_lse` may have any strides."""
-    like_out = d_out.stride() == out.stride() and d_out.data_ptr() % 16 == 0
-    if not like_out and (0 in d_out.stride() or alignment(d_out) < alignment(out)):
-        d_out = torch.empty_like(out).copy_(d_out)
     call = BackwardCall(
         forward=inputs,
         out=out,
         lse=lse.contiguous(),
-        d_out=d_out,
+        d_out=readable(d_out, out),
         d_lse=None if d_lse is None else d_lse.contiguous(),
         needs_mask_grad=needs_mask_grad,
         has_all_keys=has_all_keys,
     )
     gradients: Gradients = launch(runner.kernel, call, out)
     return gradients
+
+
+def readable(d_out: Tensor, out: Tensor) -> Tensor:
+    """The output's gradient as `BackwardCall` promises it, copied only if it must be."""
+    like_out = d_out.stride() == out.stride() and d_out.data_ptr() % 16 == 0
+    if not like_out and (0 in d_out.stride() or alignment(d_out) < alignment(out)):
+        return torch.empty_like(out).copy_(d_out)
+    return d_out
 
 
 def sinks_gradient(

@@ -27,12 +27,15 @@ from attnkit.backends.cuda.passes import CHUNK, Pass, Schedule, padded_dims, sli
 from attnkit.backends.cuda.runtime import Function, Gpu, gpu_at
 from attnkit.backends.cuda.structs import FLOAT, INT, POINTER
 from attnkit.dispatch.backend import Knobs
-from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
+from attnkit.dispatch.calls import BackwardCall, BoundBackward, ForwardCall, Gradients
 from attnkit.dispatch.problem import Problem
 from attnkit.errors import KernelError
 
 _ROW_TERM_BYTES = 8
 _MOST_GEOMETRIES = 64
+
+_Storage = tuple[tuple[int, ...], tuple[int, ...]]
+"""The sizes and strides of a tensor to allocate."""
 
 
 class _Geometry(NamedTuple):
@@ -40,12 +43,13 @@ class _Geometry(NamedTuple):
 
     blocks: int
     rows_per_head: int
-    shares: int
-    """Into how many shares each group of query heads is cut."""
+    gradients: list[_Storage]
+    totals: list[_Storage]
+    """Of dK and dV, if the kernels write them in shares of each group of query heads."""
     layouts: list[tuple[int, ...]]
     """Of the output, its gradient, and those of q, k and v."""
-    passes: list[tuple[Pass, list[bool], Schedule, list[TensorMaps]]]
-    """With, for each slice's launch, whether it may overlap the launch before it."""
+    passes: list[tuple[Pass, list[tuple[bytes, bool]], Schedule, list[TensorMaps]]]
+    """With each slice's index, and whether its launch may overlap the one before."""
 
 
 class Backward:
@@ -111,73 +115,90 @@ class Backward:
         return self._pass(delta_shape(self._problem), mask_gradient=False)
 
     def __call__(self, backward: BackwardCall) -> Gradients:
-        call, out, d_out = backward.forward, backward.out, backward.d_out
-        q, k, v, mask = call.q, call.k, call.v, call.mask
-        gpu, offsets = gpu_at(q.get_device()), call.cu_seqlens_q
-        key = (
-            gpu, q.shape, k.shape, None if offsets is None else offsets.numel(),
-            q.stride(), k.stride(), v.stride(), out.stride(), d_out.stride(), backward.has_all_keys,
-        )  # fmt: skip
-        geometry = self._geometries.get(key) or self._measure(key, gpu, backward)
-        blocks, rows_per_head, shares, layouts, passes = geometry
-        rows = blocks * self._granule
-        memory = gpu.scratch(rows * (self._sum_bytes + _ROW_TERM_BYTES))
-        sums = memory.data_ptr()
-        scratch = ROW_SCRATCH.pack(
-            sums + rows * self._sum_bytes, sums if self._fused else 0, rows_per_head, self._granule
-        )
-        d_q, d_k, d_v = _new_gradients(call, shares)
-        out_rows, d_out_rows, d_q_rows, d_k_rows, d_v_rows = [
-            ROWS.pack(tensor.data_ptr(), *layout)
-            for tensor, layout in zip((out, d_out, d_q, d_k, d_v), layouts, strict=True)
-        ]
-        shape, scale, scoring = pack_shape(call), FLOAT(call.scale), pack_scoring(call, self._base2)
-        lses = POINTER(backward.lse.data_ptr()), POINTER(address(backward.d_lse))
-        threads = 4 * self._granule
-        self._prepare.launch(gpu, blocks, threads, shape, scratch, out_rows, d_out_rows, *lses)
-
-        d_mask = None
+        call, mask, d_mask = backward.forward, backward.forward.mask, None
         if mask is not None and self._mask_gradient:
             d_mask = torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
-        masks = pack_mask(mask, call.mask_scale), pack_mask(d_mask)
-        q_at, d_out_at, k_at, v_at = q.data_ptr(), d_out.data_ptr(), k.data_ptr(), v.data_ptr()
-        for run, overlaps, schedule, (q_maps, d_out_maps, k_maps, v_maps) in passes:
-            queries, keys = (q_maps[q_at], d_out_maps[d_out_at]), (k_maps[k_at], v_maps[v_at])
-            owns_keys = run.tiling.owns_keys
-            mask_tiles, _scanned = run.scan_mask(gpu, mask)
-            for index, overlap in enumerate(overlaps):
-                order, _counter = schedule.start(gpu)
-                run.function.launch(
-                    gpu,
-                    schedule.blocks,
-                    run.threads,
-                    *(keys + queries if owns_keys else queries + keys),
-                    shape,
-                    order,
-                    scoring,
-                    *masks,
-                    mask_tiles,
-                    scratch,
-                    d_k_rows if owns_keys else d_q_rows,
-                    d_v_rows,
-                    scale,
-                    INT(index),
-                    overlap=overlap,
-                )
-        if self._fused:
-            self._finish.launch(gpu, blocks, 2 * self._granule, shape, scratch, d_q_rows, scale)
-        if shares > 1:
-            d_k, d_v = _sum_shares(d_k, k), _sum_shares(d_v, v)
+        tensors = call.q, call.k, call.v, backward.out, backward.lse, backward.d_out
+        d_q, d_k, d_v = self.bind(backward, d_mask)(tensors)
         d_mask = None if d_mask is None or mask is None else d_mask.to(mask.dtype)
         return Gradients(q=d_q, k=d_k, v=d_v, mask=d_mask)
+
+    def bind(self, backward: BackwardCall, d_mask: Tensor | None = None) -> BoundBackward:
+        call, mask = backward.forward, backward.forward.mask
+        q, k, v, offsets = call.q, call.k, call.v, call.cu_seqlens_q
+        gpu = gpu_at(q.get_device())
+        key = (
+            gpu, q.shape, k.shape, None if offsets is None else offsets.numel(), q.stride(),
+            k.stride(), v.stride(), backward.out.stride(), backward.d_out.stride(),
+            backward.has_all_keys,
+        )  # fmt: skip
+        geometry = self._geometries.get(key) or self._measure(key, gpu, backward)
+        blocks, rows_per_head, (q_like, k_like, v_like), totals, layouts, passes = geometry
+        out_layout, d_out_layout, d_q_layout, d_k_layout, d_v_layout = layouts
+        granule, fused = self._granule, self._fused
+        sum_bytes = blocks * granule * self._sum_bytes
+        scratch_bytes = sum_bytes + blocks * granule * _ROW_TERM_BYTES
+        shape, scale, scoring = pack_shape(call), FLOAT(call.scale), pack_scoring(call, self._base2)
+        entries, d_entries = pack_mask(mask, call.mask_scale), pack_mask(d_mask)
+        d_lse = POINTER(address(backward.d_lse))
+
+        def launch(tensors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+            q_at, k_at, v_at, out_at, lse_at, d_out_at = map(Tensor.data_ptr, tensors)
+            memory, empty = gpu.scratch(scratch_bytes), tensors[0].new_empty_strided
+            d_q, d_k, d_v = empty(*q_like), empty(*k_like), empty(*v_like)
+            sums = memory.data_ptr()
+            scratch = ROW_SCRATCH.pack(sums + sum_bytes, sums * fused, rows_per_head, granule)
+            rows = ROWS.pack(out_at, *out_layout), ROWS.pack(d_out_at, *d_out_layout)
+            self._prepare.launch(
+                gpu, blocks, 4 * granule, shape, scratch, *rows, POINTER(lse_at), d_lse
+            )
+            d_q_rows = ROWS.pack(d_q.data_ptr(), *d_q_layout)
+            d_k_rows = ROWS.pack(d_k.data_ptr(), *d_k_layout)
+            d_v_rows = ROWS.pack(d_v.data_ptr(), *d_v_layout)
+            for run, slices, schedule, (q_maps, d_out_maps, k_maps, v_maps) in passes:
+                queries, keys = (q_maps[q_at], d_out_maps[d_out_at]), (k_maps[k_at], v_maps[v_at])
+                owns_keys = run.tiling.owns_keys
+                mask_tiles, _scanned = run.scan_mask(gpu, mask)
+                for index, overlap in slices:
+                    order, _counter = schedule.start(gpu)
+                    run.function.launch(
+                        gpu,
+                        schedule.blocks,
+                        run.threads,
+                        *(keys + queries if owns_keys else queries + keys),
+                        shape,
+                        order,
+                        scoring,
+                        entries,
+                        d_entries,
+                        mask_tiles,
+                        scratch,
+                        d_k_rows if owns_keys else d_q_rows,
+                        d_v_rows,
+                        scale,
+                        index,
+                        overlap=overlap,
+                    )
+            if fused:
+                self._finish.launch(gpu, blocks, 2 * granule, shape, scratch, d_q_rows, scale)
+            if totals:
+                d_k, d_v = _sum_shares(d_k, totals[0]), _sum_shares(d_v, totals[1])
+            return d_q, d_k, d_v
+
+        return launch
 
     def _measure(self, key: Hashable, gpu: Gpu, backward: BackwardCall) -> _Geometry:
         call = backward.forward
         batch, heads, q_len, _ = call.q.shape
         granules, shares = tile_count(call, q_len, self._granule), self._group_shares(gpu, call)
-        layouts = list(
-            map(row_layout, (backward.out, backward.d_out, *_new_gradients(call, shares)))
-        )
+        keys_values = call.k, call.v
+        gradients = [
+            _gradient_storage(call.q),
+            *(_gradient_storage(x, shares) for x in keys_values),
+        ]
+        totals = [_gradient_storage(x) for x in keys_values if shares > 1]
+        layouts = [row_layout(backward.out), row_layout(backward.d_out)]
+        layouts += [(*strides[:3], sizes[3]) for sizes, strides in gradients]
         runs, passes = self._passes, []
         if backward.needs_exact_delta:
             # Rows of no width leave the deltas to a pass of their own.
@@ -195,12 +216,13 @@ class Backward:
             # left idle, unless a scan or a counter's clearing comes between.
             adjoins = run.scan is None and not schedule.counted
             leads = run is runs[0][0] or run is self._passes[0][0]
-            overlaps = [adjoins and (index > 0 or not leads) for index in range(slices)]
-            passes.append((run, overlaps, schedule, maps))
+            launches = [(INT(i), adjoins and (i > 0 or not leads)) for i in range(slices)]
+            passes.append((run, launches, schedule, maps))
         if len(self._geometries) >= _MOST_GEOMETRIES:
             self._geometries.clear()
         blocks, rows_per_head = batch * heads * granules, granules * self._granule
-        found = self._geometries[key] = _Geometry(blocks, rows_per_head, shares, layouts, passes)
+        found = _Geometry(blocks, rows_per_head, gradients, totals, layouts, passes)
+        self._geometries[key] = found
         return found
 
     def _group_shares(self, gpu: Gpu, call: ForwardCall) -> int:
@@ -213,19 +235,15 @@ class Backward:
         return group_shares(heads // kv_heads, rows, waves, run.uneven, together)
 
 
-def _new_gradients(call: ForwardCall, shares: int) -> tuple[Tensor, Tensor, Tensor]:
-    return _new_gradient(call.q, 1), _new_gradient(call.k, shares), _new_gradient(call.v, shares)
-
-
-def _new_gradient(like: Tensor, shares: int) -> Tensor:
-    if shares == 1:
-        gradient = torch.empty_like(like)
-        # For an expanded input torch may pick an order whose last axis is not contiguous.
-        if gradient.stride(3) == 1:
-            return gradient
+def _gradient_storage(like: Tensor, shares: int = 1) -> _Storage:
     batch, heads, length, dim = like.shape
-    return like.new_empty((batch, heads * shares, length, dim))
+    strides = torch.empty_like(like, device="meta").stride()
+    # For an expanded input torch may pick an order whose last axis is not contiguous.
+    if shares > 1 or strides[3] != 1:
+        strides = heads * shares * length * dim, length * dim, dim, 1
+    return (batch, heads * shares, length, dim), strides
 
 
-def _sum_shares(gradient: Tensor, like: Tensor) -> Tensor:
-    return torch.sum(gradient.unflatten(1, (like.shape[1], -1)), 2, out=torch.empty_like(like))
+def _sum_shares(gradient: Tensor, total: _Storage) -> Tensor:
+    out = gradient.new_empty_strided(*total)
+    return torch.sum(gradient.unflatten(1, (out.shape[1], -1)), 2, out=out)
