@@ -17,6 +17,10 @@ Method = Literal["graph", "events", "wall"]
 # A graph this long makes the gap between two replays negligible.
 _GRAPH_SECONDS = 1e-3
 _MAX_CALLS_PER_GRAPH = 20
+_SETTLED = 0.01
+"""The standard error of a median, as a share of it, under which no more rounds are added."""
+_MOST_ROUNDS_PER_ROUND = 10
+_PATIENCE_SECONDS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +51,10 @@ def race(
     rest_seconds: float = 0.008,
     on_turn: Callable[[str], None] = lambda name: None,
 ) -> dict[str, Timing | Exception]:
-    """Each step's timing, or the exception that it raised. A GPU must be the current one."""
+    """Each step's timing, or the exception that it raised. A GPU must be the current one.
+
+    Given four `rounds` or more, it adds some for all steps while any step's median is uncertain.
+    """
     method = method if device.type == "cuda" else "wall"
     failures: dict[str, Exception] = {}
     runners: dict[str, _Runner] = {}
@@ -65,7 +72,12 @@ def race(
     for name, step in steps.items():
         with turn(name):
             runners[name] = _Runner(step, device, method, burst_seconds)
-    for index in range(rounds):
+    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    for index in range(rounds * _MOST_ROUNDS_PER_ROUND):
+        if index >= rounds and (
+            time.perf_counter() > deadline or not any(r.uncertain() for r in runners.values())
+        ):
+            break
         for name in list(runners)[:: -1 if index % 2 else 1]:
             with turn(name):
                 time.sleep(rest_seconds)
@@ -94,6 +106,13 @@ class _Runner:
 
     def burst(self) -> None:
         self.samples.append(self._time(self.runs) / self.calls_per_run)
+
+    def uncertain(self) -> bool:
+        if len(self.samples) < 4:
+            return False
+        low, median, high = statistics.quantiles(self.samples)
+        # For normal noise the standard error of a median is about this.
+        return (high - low) / len(self.samples) ** 0.5 > _SETTLED * median
 
     def timing(self) -> Timing:
         median = statistics.median(self.samples)

@@ -46,7 +46,9 @@ def bench(
         Path | None,
         typer.Option(help="A folder for bench.json, bench.md (both after each row) and bench.png."),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Timed bursts for each contestant.")] = 5,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="The fewest timed bursts for each contestant.")
+    ] = 5,
     tiny: Annotated[bool, typer.Option("--tiny", help="Shrink every row, to try a run.")] = False,
     warm: Annotated[
         bool, typer.Option("--warm", help="Check but do not time: fills the compile caches.")

@@ -1,8 +1,11 @@
 import time
+from itertools import cycle
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from attnkit.bench import timing
 from attnkit.bench.report import markdown
 from attnkit.bench.results import GroupResult, Outcome, Results, RowResult
 from attnkit.bench.timing import race
@@ -58,3 +61,16 @@ def test_a_race_interleaves_and_outlives_a_step_that_fails_midway():
     assert found["short"].seconds < 0.02 <= found["long"].seconds
     assert isinstance(found["frail"], StopIteration)
     assert turns[3:] == ["short", "long", "frail", "long", "short"]
+
+
+@pytest.mark.parametrize(("delays", "bursts"), [((1,), 4), ((1, 2, 3), 40)], ids=["even", "noisy"])
+def test_a_race_goes_on_for_all_while_one_median_is_uncertain(monkeypatch, delays, bursts):
+    clock, turns, delays = [0.0], [], cycle(delays)
+    monkeypatch.setattr(timing, "time", Mock(perf_counter=lambda: clock[0]))
+
+    def wait(ticks):
+        clock[0] += ticks / 128
+
+    steps = {"steady": lambda: wait(1), "other": lambda: wait(next(delays))}
+    race(steps, torch.device("cpu"), rounds=4, on_turn=turns.append)
+    assert turns.count("steady") == turns.count("other") == 1 + bursts

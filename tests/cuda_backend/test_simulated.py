@@ -8,7 +8,12 @@ from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Case, Shape, cases, check_call, check_case
 from tests.cuda_backend.simulator import DEVICE
 from tests.ops.hard_inputs import RISES, check_few_rows, rising
-from tests.ops.test_shortcut import check_repeated_steps, check_repeats
+from tests.ops.test_shortcut import (
+    check_repeated_steps,
+    check_repeats,
+    check_steps_keep_nothing,
+    check_steps_like_the_first,
+)
 from tests.ops.test_stream_k import check_streamed, each_call
 
 SHAPES = (Shape(1, 140, 275), Shape(1, 200, 77))
@@ -33,6 +38,8 @@ def test_generated_case(simulator, case):
 @pytest.mark.parametrize("layout", ["bhld", "blhd"])
 def test_a_bound_launch_is_repeated_on_new_tensors(simulator, layout):
     check_repeats("cuda", layout, dtype=torch.bfloat16)
+    check_steps_like_the_first("cuda", layout, dtype=torch.bfloat16)
+    check_steps_keep_nothing("cuda", dtype=torch.bfloat16)
 
 
 def test_a_remembered_backward_geometry_fits_the_call(simulator):

@@ -3,7 +3,9 @@
 import gc
 import random
 import weakref
+from contextlib import nullcontext
 from dataclasses import fields
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import attnkit
 from attnkit.backends.reference import ReferenceBackend
 from attnkit.ops import dense, shortcut
 from attnkit.testing import check_call, check_results
+from attnkit.testing.check import run_call
 from tests.ops.support import claims, every_backend, normal
 
 
@@ -123,23 +126,60 @@ def check_repeated_steps(backend, **options):
         check_call(q, k, v, d_out, causal=True, backend=backend)
 
 
-def test_a_step_leaves_no_cycle_that_holds_its_tensors():
+def check_steps_like_the_first(backend, layout, **options):
+    """Steps with equal arguments, whose backward passes get what the one before did not."""
+    sizes = (2, 40, 4, 64) if layout == "blhd" else (2, 4, 40, 64)
+    usual = normal(*sizes, seed=99, **options)
+    restored = partial(
+        torch.autograd.graph.saved_tensors_hooks,
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2) if x.ndim == 4 else x,
+        lambda x: x,
+    )
+    steps = [(usual, nullcontext)] * 3 + [(usual, restored), (usual, nullcontext)]
+    steps += [(usual[:1, :1].expand(sizes), nullcontext)]
+    for seed, (d_out, saving) in enumerate(steps):
+        q, k, v = (normal(*sizes, seed=3 * seed + n, grad=True, **options) for n in range(3))
+        arguments = {"q": q, "k": k, "v": v, "causal": True, "layout": layout}
+        with saving():
+            found = run_call(arguments | {"backend": backend}, d_out)
+        check_results(found, arguments, d_out)
+    arguments |= {"return_lse": True, "backend": backend}
+    if claims(**arguments):
+        # A launch that was prepared without a gradient of the LSE must not drop one.
+        for _ in range(2):
+            torch.autograd.grad(attnkit.attention(**arguments)[0], q, usual)
+            check_call(**arguments, d_out=usual)
+
+
+def check_steps_keep_nothing(backend, **options):
+    """Neither a prepared launch nor a reference cycle holds a step's tensors."""
     gc.disable()
     try:
-        for _ in range(2):
-            leaves = [normal(1, 2, 6, 64, grad=True) for _ in "qkv"]
-            out = attnkit.attention(*leaves, causal=True)
-            torch.autograd.grad(out, leaves, out)
-            references = [weakref.ref(x) for x in (*leaves, out)]
-            del leaves, out
-        assert not any(reference() for reference in references)
+        for step in range(4):
+            leaves = [normal(1, 2, 6, 64, grad=True, **options) for _ in "qkv"]
+            out = attnkit.attention(*leaves, causal=True, backend=backend)
+            tensors = (*leaves, out, *torch.autograd.grad(out, leaves, out))
+            references = [weakref.ref(x.untyped_storage()) for x in tensors]
+            del leaves, out, tensors
+            # The first step may compile, which leaves cycles.
+            assert not step or not any(reference() for reference in references)
     finally:
         gc.enable()
+
+
+def test_a_step_keeps_none_of_its_tensors():
+    check_steps_keep_nothing(None)
 
 
 @every_backend
 def test_a_repeated_step_follows_its_own_tensors(backend):
     check_repeated_steps(backend)
+
+
+@every_backend
+@pytest.mark.parametrize("layout", ["bhld", "blhd"])
+def test_a_prepared_backward_launch_serves_only_steps_like_its_own(backend, layout):
+    check_steps_like_the_first(backend, layout)
 
 
 @every_backend

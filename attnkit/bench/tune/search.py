@@ -1,5 +1,6 @@
 """Finds the fastest right kernel for one problem."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -170,7 +171,8 @@ class _Contest:
         if rivals:
             # Called eagerly, a kernel's launch may cost more than the kernel gains.
             eager = self._race([default, *rivals], "events", rounds=5)
-            rivals = [c for c in rivals if c in eager and eager[c] <= eager.get(default, eager[c])]
+            limit = MARGIN * eager.get(default, math.inf)
+            rivals = [choice for choice in rivals if choice in eager and eager[choice] <= limit]
         return next(iter(rivals), default), seconds
 
     def _race(self, choices: list[Choice], method: Method, rounds: int) -> dict[Choice, float]:
