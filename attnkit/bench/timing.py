@@ -16,7 +16,7 @@ Method = Literal["graph", "events", "wall"]
 
 # A graph this long makes the gap between two replays negligible.
 _GRAPH_SECONDS = 1e-3
-_MAX_CALLS_PER_GRAPH = 20
+_MAX_CALLS_PER_GRAPH = 100
 _SETTLED = 0.01
 """The standard error of a median, as a share of it, under which no more rounds are added."""
 _MOST_ROUNDS_PER_ROUND = 10
@@ -58,6 +58,7 @@ def race(
     method = method if device.type == "cuda" else "wall"
     failures: dict[str, Exception] = {}
     runners: dict[str, _Runner] = {}
+    graphs = _Graphs()
 
     @contextmanager
     def turn(name: str) -> Iterator[None]:
@@ -71,7 +72,7 @@ def race(
 
     for name, step in steps.items():
         with turn(name):
-            runners[name] = _Runner(step, device, method, burst_seconds)
+            runners[name] = _Runner(step, device, method, burst_seconds, graphs)
     deadline = time.perf_counter() + _PATIENCE_SECONDS
     for index in range(rounds * _MOST_ROUNDS_PER_ROUND):
         if index >= rounds and (
@@ -85,24 +86,63 @@ def race(
     return {name: failures[name] if name in failures else runners[name].timing() for name in steps}
 
 
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class _Graphs:
+    """The graphs of one race. They share their memory, whose place shows in a short call's time."""
+
+    def __init__(self) -> None:
+        self._latest: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, step: Step, calls: int) -> Step:
+        # A pool lives as long as one of its graphs does, and a failed capture may spoil it.
+        graph, earlier, self._latest = torch.cuda.CUDAGraph(), self._latest, None
+        # `torch.cuda.graph` would empty the allocator's cache, which costs more than a race.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+            # Libraries set up a workspace on their first call on a stream.
+            step()
+            torch.cuda.synchronize()
+            graph.capture_begin(pool=earlier.pool() if earlier else None)
+            try:
+                for _ in range(calls):
+                    step()
+            finally:
+                graph.capture_end()
+        self._latest = graph
+        return graph.replay
+
+
 class _Runner:
     def __init__(
-        self, step: Step, device: torch.device, method: Method, burst_seconds: float
+        self,
+        step: Step,
+        device: torch.device,
+        method: Method,
+        burst_seconds: float,
+        graphs: _Graphs,
     ) -> None:
         self.run, self.device, self.method = step, device, method
         self.calls_per_run = 1
         self.samples: list[float] = []
         step()
-        seconds = self._time(1)
         if method == "graph":
-            calls = max(1, min(_MAX_CALLS_PER_GRAPH, int(_GRAPH_SECONDS / seconds)))
             try:
-                self.run, self.calls_per_run = _capture(step, calls).replay, calls
+                self._capture(step, graphs)
             except RuntimeError:
-                self.method = "events"
+                self.run, self.method = step, "events"
             self.run()
-            seconds = self._time(1)
-        self.runs = max(1, round(burst_seconds / seconds))
+        self.runs = max(1, round(burst_seconds / self._time(1)))
+
+    def _capture(self, step: Step, graphs: _Graphs) -> None:
+        # Judged by its eager time, a step that is slow to launch would get a shorter graph.
+        self.run = graphs.capture(step, 1)
+        self.run()
+        if (calls := min(_MAX_CALLS_PER_GRAPH, int(_GRAPH_SECONDS / self._time(1)))) > 1:
+            self.run, self.calls_per_run = graphs.capture(step, calls), calls
 
     def burst(self) -> None:
         self.samples.append(self._time(self.runs) / self.calls_per_run)
@@ -137,25 +177,3 @@ class _Runner:
         stop.record()
         stop.synchronize()
         return float(start.elapsed_time(stop)) * 1e-3 / runs
-
-
-@cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _capture(step: Step, calls: int) -> torch.cuda.CUDAGraph:
-    # `torch.cuda.graph` would empty the allocator's cache each time, which costs more than a race.
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
-        # Libraries set up a workspace on their first call on a stream.
-        step()
-        torch.cuda.synchronize()
-        graph.capture_begin()
-        try:
-            for _ in range(calls):
-                step()
-        finally:
-            graph.capture_end()
-    return graph
