@@ -32,7 +32,7 @@ from attnkit.dispatch.problem import Problem
 from attnkit.errors import KernelError
 
 _ROW_TERM_BYTES = 8
-_MOST_GEOMETRIES = 64
+_MOST_GEOMETRIES = 128
 
 _Storage = tuple[tuple[int, ...], tuple[int, ...]]
 """The sizes and strides of a tensor to allocate."""
@@ -50,6 +50,10 @@ class _Geometry(NamedTuple):
     """Of the output, its gradient, and those of q, k and v."""
     passes: list[tuple[Pass, list[tuple[bytes, bool]], Schedule, list[TensorMaps]]]
     """With each slice's index, and whether its launch may overlap the one before."""
+
+
+# Changing lengths bring a hundred kernels into use, so a table in each would keep growing.
+_geometries: dict[Hashable, _Geometry] = {}
 
 
 class Backward:
@@ -85,7 +89,6 @@ class Backward:
         )
         self._prepare = Function(rows, "attnkit_backward_prepare")
         self._finish = Function(rows, "attnkit_backward_finish")
-        self._geometries: dict[Hashable, _Geometry] = {}
 
     def _pass(self, shape: PassShape, mask_gradient: bool) -> Pass:
         dims = padded_dims(self._problem)
@@ -128,11 +131,11 @@ class Backward:
         q, k, v, offsets = call.q, call.k, call.v, call.cu_seqlens_q
         gpu = gpu_at(q.get_device())
         key = (
-            gpu, q.shape, k.shape, None if offsets is None else offsets.numel(), q.stride(),
+            self, gpu, q.shape, k.shape, None if offsets is None else offsets.numel(), q.stride(),
             k.stride(), v.stride(), backward.out.stride(), backward.d_out.stride(),
             backward.has_all_keys,
         )  # fmt: skip
-        geometry = self._geometries.get(key) or self._measure(key, gpu, backward)
+        geometry = _geometries.get(key) or self._measure(key, gpu, backward)
         blocks, rows_per_head, (q_like, k_like, v_like), totals, layouts, passes = geometry
         out_layout, d_out_layout, d_q_layout, d_k_layout, d_v_layout = layouts
         granule, fused = self._granule, self._fused
@@ -218,11 +221,11 @@ class Backward:
             leads = run is runs[0][0] or run is self._passes[0][0]
             launches = [(INT(i), adjoins and (i > 0 or not leads)) for i in range(slices)]
             passes.append((run, launches, schedule, maps))
-        if len(self._geometries) >= _MOST_GEOMETRIES:
-            self._geometries.clear()
+        if len(_geometries) >= _MOST_GEOMETRIES:
+            _geometries.clear()
         blocks, rows_per_head = batch * heads * granules, granules * self._granule
         found = _Geometry(blocks, rows_per_head, gradients, totals, layouts, passes)
-        self._geometries[key] = found
+        _geometries[key] = found
         return found
 
     def _group_shares(self, gpu: Gpu, call: ForwardCall) -> int:

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import sys
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,10 @@ CALLS, WARM_UP = 100_000, 20_000
 
 
 def memory():
-    """Live Python blocks, resident bytes, and the bytes of live GPU tensors."""
+    """Resident bytes, and the bytes of live GPU tensors."""
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-    return sys.getallocatedblocks(), resident, torch.cuda.memory_allocated() if ON_GPU else 0
+    return resident, torch.cuda.memory_allocated() if ON_GPU else 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -28,6 +29,8 @@ def test_memory_stays_flat():
     q, k, v = qkv(*((300, 3000) if ON_GPU else (24, 200)), heads=1, dim=64 if ON_GPU else 8)
 
     def run(calls):
+        """The fewest live blocks near the end. Caches fill and empty; a leak lifts their floor."""
+        blocks = deque(maxlen=200)
         for index in range(calls):
             rows, keys = rng.randint(1, q.shape[2]), rng.randint(1, k.shape[2])
             # Some calls are followed by a backward pass, whose graph must go with them.
@@ -35,12 +38,12 @@ def test_memory_stays_flat():
             out = attnkit.attention(queries, k[:, :, :keys], v[:, :, :keys])
             if out.requires_grad:
                 out.sum().backward()
+                blocks.append(sys.getallocatedblocks())
+        return min(blocks)
 
-    run(WARM_UP)
-    before = memory()
-    run(CALLS - WARM_UP)
-    blocks, resident, on_gpu = (now - then for now, then in zip(memory(), before, strict=True))
-    # The bounded caches may be at any stage of filling. One object a call would be 80,000.
-    assert blocks < 30_000
+    before, after = ((run(calls), *memory()) for calls in (WARM_UP, CALLS - WARM_UP))
+    blocks, resident, on_gpu = (now - then for now, then in zip(after, before, strict=True))
+    # Rare variants still get their plans. One object a call would be 80,000.
+    assert blocks < 15_000
     assert resident < 16 * 2**20
     assert on_gpu == 0
