@@ -86,6 +86,18 @@ rules:
       any: [{heads: {above: 16}}, {heads: {above: 8}, q_len: {min: 2}}, {q_len: {min: 3}}]
     set: {block_m: 64, block_n: 64, schedule: stream_k}
 
+  - name: more than eight rows pay for a wide tile once the batch has some 32,000 keys
+    when:
+      backend: cuda
+      op: mla_decode
+      lacks: batch_invariant
+      any:
+        - {heads: {above: 8}, batch: {min: 8}, kv_len: {min: 4096}}
+        - {heads: {above: 8}, batch: {min: 32}, kv_len: {min: 1024}}
+        - {heads: {above: 4}, q_len: 2, batch: {min: 8}, kv_len: {min: 4096}}
+        - {heads: {above: 4}, q_len: 2, batch: {min: 32}, kv_len: {min: 1024}}
+    set: {block_m: 64, block_n: 32, schedule: stream_k}
+
   - name: few heads wait for the latent cache
     when: {backend: cuda, op: mla_decode}
     set: {block_m: 16, block_n: 32, schedule: stream_k}

@@ -42,6 +42,17 @@ rules:
       kv_len: {max: 1024}
       tiles_per_unit: {max: 2}
     set: {schedule: tiles}
+  - name: a chunk over a long shared cache gives each unit enough keys for the longest steps
+    when:
+      backend: cuda
+      op: forward
+      has: gqa
+      lacks: [window, mask, alibi, varlen, dropout]
+      head_dim: {above: 96, max: 128}
+      q_len: {above: 32, max: 128}
+      kv_len: {above: 12000}
+      tiles_per_unit: {min: 0.2, max: 1}
+    set: {schedule: stream_k, block_m: 128, block_n: 128}
 
   - name: the estimate does not see how few keys a window, a mask or packing leaves to each tile
     when:
@@ -61,7 +72,7 @@ rules:
       tiles_per_unit: {below: 4}
       any: [{has: window}, {has: varlen}]
     set: {block_m: 64}
-  - name: pairs balance only a plain triangle
+  - name: pairs take equally long only in a plain triangle or rectangle
     when:
       backend: cuda
       op: [forward, backward]

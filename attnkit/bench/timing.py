@@ -1,5 +1,6 @@
 """Timing several functions fairly: interleaved, in short bursts, with a rest between them."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -152,7 +153,7 @@ class _Runner:
             return False
         low, median, high = statistics.quantiles(self.samples)
         # For normal noise the standard error of a median is about this.
-        return (high - low) / len(self.samples) ** 0.5 > _SETTLED * median
+        return (high - low) / math.sqrt(len(self.samples)) > _SETTLED * median
 
     def timing(self) -> Timing:
         median = statistics.median(self.samples)

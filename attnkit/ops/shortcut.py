@@ -4,7 +4,7 @@ It serves calls with no tensor but q, k and v, where the host's time shows most.
 the checks made of the arguments. It looks the plans up anew, so it cannot go stale.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -182,4 +182,4 @@ class _Step(torch.autograd.Function):
 
 
 # `Function.apply` only adds the handling of functorch's tensors, which `look_up` turns away.
-_apply_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+_apply_step: Callable[..., Any] = super(torch.autograd.Function, _Step).apply

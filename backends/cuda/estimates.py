@@ -6,7 +6,7 @@ each unit of it took. `python -m attnkit.bench.calibrate` measures that table.
 """
 
 import csv
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from operator import mul
@@ -18,6 +18,7 @@ from attnkit.dispatch.backend import Chooser, Knobs
 from attnkit.dispatch.problem import Problem
 
 TIMINGS = files("attnkit.policies") / "sm90-timings.csv"
+_NEAR_TIE = 1.005
 
 
 class Kernel(NamedTuple):
@@ -46,6 +47,15 @@ def is_sensible(problem: Problem, knobs: Knobs) -> bool:
     return knobs["schedule"] == "tiles" or "causal" in problem.features
 
 
+def suits_pairs(problem: Problem, knobs: Knobs) -> bool:
+    """Whether pairs measure a few percent faster where their estimate ties with single tiles'."""
+    if "causal" in problem.features:
+        return problem.op == "backward" and int(knobs["block_n"]) < problem.kv_len <= 1024
+    # Pairs keep twice as many heads in flight, so long keys would crowd each other out of L2.
+    several_tiles = problem.q_len > int(knobs["block_m"])
+    return problem.op == "forward" and several_tiles and problem.kv_len <= problem.q_len
+
+
 @cache
 def timings() -> dict[Kernel, Work]:
     _, *rows = csv.reader(TIMINGS.read_text(encoding="utf-8").splitlines())
@@ -67,17 +77,28 @@ def _prices(kernel: Kernel) -> Work | None:
 
 def chooser(problem: Problem, variants: Sequence[Knobs]) -> Chooser | None:
     """None if none of the variants is in the table."""
-    rivals: list[tuple[int, Work, Callable[[Problem], Work]]] = [
-        (index, prices, counter(problem, knobs))
+    rivals = {
+        index: (prices, counter(problem, knobs))
         for index, knobs in enumerate(variants if problem.op in ("forward", "backward") else ())
         if knobs["prefetch"] == variants[0]["prefetch"]
         and (prices := _prices(kernel_of(problem, knobs)))
-    ]
+    }
+    in_pairs = {
+        index: variants.index(twin)
+        for index in rivals
+        if variants[index]["schedule"] == "tiles"
+        and (twin := {**variants[index], "schedule": "paired"}) in variants
+    }
+
+    def estimate(index: int, call: Problem) -> float:
+        prices, count = rivals[index]
+        return float(sum(map(mul, prices, count(call))))
 
     def choose(call: Problem) -> int:
-        sensible = [rival for rival in rivals if is_sensible(call, variants[rival[0]])] or rivals
-        return min(
-            (sum(map(mul, prices, count(call))), index) for index, prices, count in sensible
-        )[1]
+        sensible = [index for index in rivals if is_sensible(call, variants[index])] or rivals
+        least, best = min((estimate(index, call), index) for index in sensible)
+        if best in in_pairs and suits_pairs(call, variants[best]):
+            return in_pairs[best] if estimate(in_pairs[best], call) <= _NEAR_TIE * least else best
+        return best
 
     return choose if rivals else None

@@ -98,6 +98,17 @@ def test_the_choice_follows_the_grid_and_gives_way_to_a_knob():
     assert decide(small, knobs={"block_m": 192}).knobs["block_m"] == 192
 
 
+def test_pairs_win_a_tie_unless_their_keys_would_crowd_the_cache():
+    def schedule(op, batch, q_len, kv_len):
+        sizes = {"batch": batch, "heads": 16, "kv_heads": 16, "q_len": q_len, "kv_len": kv_len}
+        return decide(hopper_problem(op, 96, 96, **sizes)).knobs["schedule"]
+
+    assert schedule("forward", 8, 729, 729) == "paired"
+    assert schedule("forward", 1, 1024, 1024) == "tiles"  # Pairs would leave half the units idle.
+    assert schedule("forward", 16, 210, 1500) == "tiles"
+    assert schedule("backward", 8, 729, 729) == "tiles"
+
+
 def races_at(prices, count):
     """Every variant takes the time that `prices` give its work."""
     problems = (p for p in random_problems(HOPPER, "forward", 0) if p.head_dim == 128)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from attnkit.backends.cuda import backend
-from attnkit.backends.cuda.estimates import is_sensible
+from attnkit.backends.cuda.estimates import is_sensible, suits_pairs
 from attnkit.dispatch.backend import Kernel, Knobs
 from attnkit.dispatch.calls import BackwardCall
 from attnkit.dispatch.problem import Problem
@@ -32,7 +32,8 @@ def kernels_of(problem: Problem) -> list[tuple[Knobs, Kernel]]:
     """The variants that are worth timing, compiled."""
     found = []
     for knobs in backend.variants(problem):
-        if knobs["prefetch"] and is_sensible(problem, knobs):
+        may_pair = knobs["schedule"] == "paired" and suits_pairs(problem, knobs)
+        if knobs["prefetch"] and (may_pair or is_sensible(problem, knobs)):
             group = problem.heads // problem.kv_heads if knobs["schedule"] == "stream_k" else 1
             shape = replace(problem, batch=0, heads=group, kv_heads=1, q_len=0, kv_len=0)
             if (key := (shape, *knobs.values())) not in _kernels:
