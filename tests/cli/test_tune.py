@@ -1,5 +1,7 @@
 """`attnkit tune`."""
 
+import time
+
 import pytest
 import torch
 
@@ -90,6 +92,28 @@ def test_the_default_stands_without_a_clear_gain(priced, command, tmp_path, why)
     assert command(f"tune --shape {SHAPE}").status == 0
     assert attnkit.load_policy("tuned.yaml").rules == ()
     assert "already the fastest" in (tmp_path / "tuned.yaml").read_text()
+
+
+@pytest.mark.parametrize(("lengths", "winner"), [("1/200", 0), ("200", 1)])
+def test_a_kernel_that_prepares_for_each_length_wins_only_outside_decoding(
+    on_cpu, install, command, write, lengths, winner
+):
+    def build(problem, knobs):
+        right, prepared = reference_kernel(problem), {}
+
+        def kernel(call):
+            length, planning = call.k.shape[2], knobs == GRID[1]
+            if length not in prepared:
+                prepared[length] = right(call)
+                time.sleep(0.1 * planning)
+            time.sleep(0.02 * (not planning))
+            return prepared[length]
+
+        return kernel
+
+    install(Toy("tiled", GRID[:2], ops=["forward"], build=build), keep=["reference"])
+    run = command(f"tune --shape 1x{lengths}x2x16 --json --policy", write("- avoid: reference"))
+    assert run.json["tuned"][0]["best"]["knobs"] == GRID[winner]
 
 
 def test_close_shapes_keep_their_own_winners(priced, command):

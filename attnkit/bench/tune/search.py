@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle
 
 import torch
 
 from attnkit.bench.timing import Method, Step, Timing, race, synchronize
 from attnkit.dispatch import registry
-from attnkit.dispatch.backend import Backend, Knobs, KnobValue
+from attnkit.dispatch.backend import Backend, Kernel, Knobs, KnobValue
 from attnkit.dispatch.decision import Decision, decide_by, spell
 from attnkit.dispatch.notices import describe_error
 from attnkit.dispatch.problem import Problem
@@ -25,6 +26,7 @@ _FINALISTS = 3
 _BURST_SECONDS = 0.003
 # A backend this far behind after its first kernel will not catch up by its knobs.
 _HOPELESS = 5
+_DECODED_ROWS, _DECODED_LENGTHS = 2, 64
 _OPEN_VALUES = {"kv_splits": (0, 1, 2, 4, 8, 16, 32, 64)}
 
 
@@ -121,7 +123,7 @@ class _Contest:
     ) -> None:
         self.problem, self.device, self.report = problem, device, report
         self.trial = Trial(problem, device)
-        self.steps: dict[Choice, Step] = {}
+        self.kernels: dict[Choice, Kernel] = {}
         self.seconds: dict[Choice, float] = {}
         self.failures: dict[Choice, str] = {}
 
@@ -140,7 +142,7 @@ class _Contest:
             synchronize(self.device)
             self.failures[choice] = describe_error(error)
             return
-        self.steps[choice] = partial(kernel, self.trial.call)
+        self.kernels[choice] = kernel
         self.seconds |= self._race([choice], "graph", rounds=2)
 
     def explore(self, start: Choice, choices: list[Choice], budget: int) -> None:
@@ -175,9 +177,26 @@ class _Contest:
             rivals = [choice for choice in rivals if choice in eager and eager[choice] <= limit]
         return next(iter(rivals), default), seconds
 
+    def _step(self, choice: Choice, method: Method) -> Step:
+        """Eager decoding has a new length at each step, for which cuDNN builds a new plan."""
+        p, kernel, call = self.problem, self.kernels[choice], self.trial.call
+        decodes = p.op == "forward" and p.q_len <= _DECODED_ROWS < p.kv_len
+        if method == "graph" or not decodes or p.features & {"mask", "varlen"}:
+            return partial(kernel, call)
+        backend = registry.backends()[choice.backend]
+        assert isinstance(backend, Backend)
+        calls = cycle(
+            [
+                replace(call, k=call.k[:, :, :length], v=call.v[:, :, :length])
+                for length in range(p.kv_len, p.kv_len // 2, -1)[:_DECODED_LENGTHS]
+                if not backend.capabilities[p.op].refusals(replace(p, kv_len=length))
+            ]
+        )
+        return lambda: kernel(next(calls))
+
     def _race(self, choices: list[Choice], method: Method, rounds: int) -> dict[Choice, float]:
         with torch.no_grad():
-            steps = {str(choice): self.steps[choice] for choice in choices}
+            steps = {str(choice): self._step(choice, method) for choice in choices}
             timings = race(
                 steps,
                 self.device,
