@@ -54,6 +54,27 @@ rules:
       tiles_per_unit: {min: 0.2, max: 1}
     set: {schedule: stream_k, block_m: 128, block_n: 128}
 
+  - name: a short sequence's window is narrow, and under softcap the work wasted at its edges is dear
+    when:
+      backend: cuda
+      op: forward
+      has: [window, softcap]
+      head_dim: {above: 64, max: 128}
+      q_len: {above: 256}
+      kv_len: {max: 4096}
+    set: {block_m: 64, block_n: 64}
+  - name: over a long sequence's window, a third warpgroup hides more of the softcap
+    when:
+      backend: cuda
+      op: forward
+      has: [window, softcap]
+      lacks: [mask, varlen, dropout]
+      dtype: [bf16, fp16]
+      head_dim: 128
+      value_dim: 128
+      q_len: {above: 4096}
+      tiles_per_unit: {min: 16}
+    set: {block_m: 192, block_n: 64}
   - name: the estimate does not see how few keys a window, a mask or packing leaves to each tile
     when:
       backend: cuda
