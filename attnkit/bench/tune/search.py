@@ -85,8 +85,7 @@ def tune(
     contest.enter(default)
     contest.enter(first)
     for name in permitted:
-        backend = registry.backends()[name]
-        assert isinstance(backend, Backend)
+        backend = _backend(name)
         if not (backend.last_resort and device.type == "cuda" and contest.seconds):
             forced = Rule(source=_SOURCE, force=name)
             start = _chosen(decide_by([forced, *default_rules], problem))
@@ -101,6 +100,12 @@ def tune(
         tried=len(contest.seconds) + len(contest.failures),
         failures=contest.failures,
     )
+
+
+def _backend(name: str) -> Backend:
+    backend = registry.backends()[name]
+    assert isinstance(backend, Backend)
+    return backend
 
 
 def _chosen(decision: Decision) -> Choice:
@@ -132,8 +137,7 @@ class _Contest:
         if choice in self.seconds or choice in self.failures:
             return
         self.report(str(choice))
-        backend = registry.backends()[choice.backend]
-        assert isinstance(backend, Backend)
+        backend = _backend(choice.backend)
         try:
             kernel = backend.kernel(self.problem, dict(choice.knobs))
             self.trial.verify(kernel)
@@ -183,13 +187,12 @@ class _Contest:
         decodes = p.op == "forward" and p.q_len <= _DECODED_ROWS < p.kv_len
         if method == "graph" or not decodes or p.features & {"mask", "varlen"}:
             return partial(kernel, call)
-        backend = registry.backends()[choice.backend]
-        assert isinstance(backend, Backend)
+        capability = _backend(choice.backend).capabilities[p.op]
         calls = cycle(
             [
                 replace(call, k=call.k[:, :, :length], v=call.v[:, :, :length])
                 for length in range(p.kv_len, p.kv_len // 2, -1)[:_DECODED_LENGTHS]
-                if not backend.capabilities[p.op].refusals(replace(p, kv_len=length))
+                if not capability.refusals(replace(p, kv_len=length))
             ]
         )
         return lambda: kernel(next(calls))
