@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -87,6 +87,19 @@ def race(
     return {name: failures[name] if name in failures else runners[name].timing() for name in steps}
 
 
+def record_graph(step: Step, calls: int, pool: Any) -> torch.cuda.CUDAGraph:
+    """A graph of `calls` steps, captured on the current stream into the memory of `pool`."""
+    graph = torch.cuda.CUDAGraph()
+    # `torch.cuda.graph` would empty the allocator's cache, which costs more than a race.
+    graph.capture_begin(pool=pool)
+    try:
+        for _ in range(calls):
+            step()
+    finally:
+        graph.capture_end()
+    return graph
+
+
 @cache
 def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -100,19 +113,13 @@ class _Graphs:
 
     def capture(self, step: Step, calls: int) -> Step:
         # A pool lives as long as one of its graphs does, and a failed capture may spoil it.
-        graph, earlier, self._latest = torch.cuda.CUDAGraph(), self._latest, None
-        # `torch.cuda.graph` would empty the allocator's cache, which costs more than a race.
+        earlier, self._latest = self._latest, None
         torch.cuda.synchronize()
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
             # Libraries set up a workspace on their first call on a stream.
             step()
             torch.cuda.synchronize()
-            graph.capture_begin(pool=earlier.pool() if earlier else None)
-            try:
-                for _ in range(calls):
-                    step()
-            finally:
-                graph.capture_end()
+            graph = record_graph(step, calls, earlier.pool() if earlier else None)
         self._latest = graph
         return graph.replay
 

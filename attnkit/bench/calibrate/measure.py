@@ -10,6 +10,7 @@ import torch
 
 from attnkit.backends.cuda import backend
 from attnkit.backends.cuda.estimates import is_sensible, suits_pairs
+from attnkit.bench.timing import record_graph
 from attnkit.dispatch.backend import Kernel, Knobs
 from attnkit.dispatch.calls import BackwardCall
 from attnkit.dispatch.problem import Problem
@@ -84,13 +85,7 @@ class Stopwatch:
 
     def _capture(self, kernel: Kernel, call: object, calls: int) -> _Graph:
         kernel(call)
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=self._pool)
-        try:
-            for _ in range(calls):
-                kernel(call)
-        finally:
-            graph.capture_end()
+        graph = record_graph(lambda: kernel(call), calls, self._pool)
         self._graphs.append(_Graph(graph, calls))
         return self._graphs[-1]
 
