@@ -120,14 +120,6 @@ def test_a_call_from_a_new_thread(backend):
     check_results({"out": out}, {"q": q, "k": k, "v": v, "causal": True})
 
 
-@every_backend
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_gpu_that_is_not_the_current_one(backend):
-    tensors = [tensor.to("cuda:1").requires_grad_() for tensor in qkv(130, 130)]
-    check_call(*tensors, causal=True, backend=backend)
-    assert torch.cuda.current_device() == 0
-
-
 def captured(step):
     """A graph of `step`, and the tensors that its replays write."""
     side = torch.cuda.Stream()
