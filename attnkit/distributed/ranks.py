@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -49,13 +49,14 @@ class Ranks:
         if not check or self.size == 1:
             yield
             return
+        gpu = next((x.device for x in arguments.values() if _is_on_gpu(x)), None)
         try:
             yield
         except Exception as error:
-            self._exchange(_REFUSAL + str(error))
+            self._exchange(_REFUSAL + str(error), gpu)
             raise
         facts = (f"{key} is {_describe(value)}" for key, value in sorted(arguments.items()))
-        statements = self._exchange("\n".join([f"the call is {name}", *facts]))
+        statements = self._exchange("\n".join([f"the call is {name}", *facts]), gpu)
         for rank, statement in enumerate(statements):
             if statement.startswith(_REFUSAL):
                 raise InputError(f"rank {rank} {statement.splitlines()[0]}")
@@ -67,16 +68,20 @@ class Ranks:
                     f"and on rank {rank} {_only_in(other, first)}"
                 )
 
-    def _exchange(self, statement: str) -> list[str]:
+    def _exchange(self, statement: str, gpu: torch.device | None) -> list[str]:
         text = statement.encode()
         if len(text) > _STATEMENT_BYTES:
             text = text[: _STATEMENT_BYTES - 80] + b"\n" + hashlib.sha256(text).hexdigest().encode()
         ours = torch.frombuffer(bytearray(text.ljust(_STATEMENT_BYTES)), dtype=torch.uint8)
         # A group with a CPU side exchanges this without waiting for the GPU.
         if "cpu" not in dist.get_backend_config(self.group):
-            ours = ours.to(torch.accelerator.current_accelerator())
+            ours = ours.to(gpu or torch.accelerator.current_accelerator())
         rows = torch.stack(self.all_gather(ours)).cpu().numpy()
         return [row.tobytes().decode(errors="replace").rstrip() for row in rows]
+
+
+def _is_on_gpu(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.is_cuda
 
 
 def _describe(value: object) -> str:

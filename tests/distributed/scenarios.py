@@ -95,7 +95,8 @@ def dropout_is_the_same_in_both_passes(function):
     weights, undropped = gather(weights, 2), oracle(q, k, v, causal=True)[0]
     torch.testing.assert_close(d_v.mT, weights)
     torch.testing.assert_close(weights, undropped * (weights != 0) / 0.75)
-    assert (weights != 0).sum() / (undropped != 0).sum() == pytest.approx(0.75, abs=0.02)
+    kept = weights.count_nonzero() / undropped.count_nonzero()
+    assert kept.item() == pytest.approx(0.75, abs=0.02)
     assert not torch.equal(weights[:, 0] == 0, weights[:, 2] == 0)
 
 
@@ -228,13 +229,43 @@ for name, function in FUNCTIONS.items():
         SCENARIOS[f"{name}, {check.__name__}"] = partial(check, function)
 
 
-def run_rank(rank, size, folder):
+def matches_on_the_gpu(function, sizes=(), extra=None, **options):
+    """One of `CALLS` in bfloat16, with enough tokens for several tiles in a block."""
+    small = {"q_len": 48, "kv_len": 48, "dim": 16, "value_dim": 16, "dtype": torch.bfloat16}
+    sizes = small | dict(sizes)
+    sizes |= {name: sizes[name] * 25 for name in ("q_len", "kv_len")}
+    sizes |= {name: sizes[name] * 8 for name in ("dim", "value_dim")}
+    options = {name: x.cuda() if torch.is_tensor(x) else x for name, x in options.items()}
+    floats = extra and (lambda: {name: x.float() for name, x in extra().items()})
+    matches_one_process(function, sizes, extra=floats, **options)
+
+
+GPU_SCENARIOS = {}
+for name, function in FUNCTIONS.items():
+    for label, call in CALLS.items():
+        GPU_SCENARIOS[f"{name}, {label}"] = partial(matches_on_the_gpu, function, **call)
+    for check in (dropout_is_the_same_in_both_passes, disagreement_is_an_error_everywhere):
+        GPU_SCENARIOS[f"{name}, {check.__name__}"] = partial(check, function)
+SCENARIOS_OF = {"gloo": SCENARIOS, "nccl": GPU_SCENARIOS}
+
+
+def take_a_gpu(rank, size):
+    if torch.cuda.device_count() < size:
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.set_default_device("cuda")
+
+
+def run_rank(rank, size, folder, backend):
     torch.set_num_threads(1)
     os.environ.update(LOOPBACK)
+    if backend == "nccl":
+        take_a_gpu(rank, size)
     store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=120), size, rank)
+    dist.init_process_group(backend, store, timedelta(seconds=120), size, rank)
     outcomes = {}
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in SCENARIOS_OF[backend].items():
         try:
             outcomes[name] = {"value": scenario()}
         except (Exception, pytest.fail.Exception):

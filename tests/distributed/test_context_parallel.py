@@ -6,53 +6,39 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import attnkit
 from attnkit.distributed import ring_attention
-from attnkit.distributed.ranks import Ranks
-from tests.distributed.scenarios import (
-    FUNCTIONS,
-    LOOPBACK,
-    SCENARIOS,
-    matches_one_process,
-    run_rank,
-    tensors,
-)
+from tests.distributed.scenarios import FUNCTIONS, LOOPBACK, SCENARIOS_OF, run_rank, tensors
 
 
-def run_group(size, folder):
-    folder.mkdir()
+def run_group(size, folder, backend="gloo"):
+    """Runs the scenarios, and returns each rank's outcomes."""
+    folder.mkdir(exist_ok=True)
     # The ranks fork from one process that has done the slow imports.
     torch.multiprocessing.set_forkserver_preload(["attnkit.api", "torch._dynamo", "pytest"])
-    torch.multiprocessing.start_processes(run_rank, (size, folder), size, start_method="forkserver")
+    arguments = size, folder, backend
+    torch.multiprocessing.start_processes(run_rank, arguments, size, start_method="forkserver")
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
     for outcomes in ranks:
-        assert list(outcomes) == list(SCENARIOS)
+        assert list(outcomes) == list(SCENARIOS_OF[backend])
         failures = [f"{name}: {o['failure']}" for name, o in outcomes.items() if "failure" in o]
         assert not failures, "\n".join(failures)
-    return {name: max(r[f"{name}, peak_bytes"]["value"] for r in ranks) for name in FUNCTIONS}
+    return ranks
 
 
 def test_two_and_four_ranks_match_one_process_and_four_need_less_memory(tmp_path):
     # One test, because starting the processes costs more than all the scenarios.
-    two, four = run_group(2, tmp_path / "two"), run_group(4, tmp_path / "four")
+    groups = run_group(2, tmp_path / "two"), run_group(4, tmp_path / "four")
     for name in FUNCTIONS:
-        assert four[name] < 0.65 * two[name], (two, four)
+        two, four = (max(r[f"{name}, peak_bytes"]["value"] for r in ranks) for ranks in groups)
+        assert four < 0.65 * two, (name, two, four)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_one_rank_on_nccl(name, tmp_path):
-    # NCCL takes no two ranks on one GPU. One rank still runs the blocks on the GPU's kernels.
-    sizes = {"q_len": 600, "kv_len": 600, "dim": 128, "value_dim": 128, "dtype": torch.bfloat16}
-    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
-    try:
-        assert Ranks.of(None)._exchange("words") == ["words"]
-        with torch.device("cuda"):
-            matches_one_process(FUNCTIONS[name], sizes, layout="blhd", causal=True)
-    finally:
-        dist.destroy_process_group()
+@pytest.mark.parametrize("size", [2, 4])
+def test_nccl_ranks_match_one_process(size, tmp_path):
+    run_group(size, tmp_path, "nccl")
 
 
 def test_a_missing_process_group_is_named():
