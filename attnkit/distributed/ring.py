@@ -15,7 +15,9 @@ from attnkit.distributed.inputs import checked_shards
 from attnkit.distributed.ranks import Ranks
 from attnkit.distributed.shards import chunks_of
 from attnkit.ops import passes
+from attnkit.ops.autograd import TENSOR_FIELDS
 from attnkit.ops.merge import merge_attention
+from attnkit.ops.opaque import resolved
 from attnkit.ops.request import Options, Request, draw_seed, uses_positions
 
 
@@ -40,6 +42,9 @@ def ring_attention(
     with ranks.agreeing("ring_attention", arguments, check):
         request = checked_shards("ring_attention", (q, k, v), layout, balanced, options)
     call = request.call
+    for name in TENSOR_FIELDS:
+        if (tensor := getattr(call, name)) is not None:
+            setattr(call, name, resolved(tensor))
     out, lse = _ring(request, ranks, balanced, call.q, call.k, call.v, call.sinks)
     if layout == "blhd":
         out = out.transpose(1, 2)

@@ -13,6 +13,7 @@ from attnkit.ops import passes, shortcut
 from attnkit.ops.autograd import Step, differentiable
 from attnkit.ops.checks import Scale, Window
 from attnkit.ops.library import operator_arguments
+from attnkit.ops.opaque import holds_opaque
 from attnkit.ops.request import (
     Options,
     Request,
@@ -149,7 +150,7 @@ def _run(request: Request) -> Any:
     call = request.call
     if call.dropout_p and call.seed is None:
         call.seed = draw_seed(call.q.device)
-    if is_traced(call.q, call.k, call.v, call.mask):
+    if is_traced(call.q) or holds_opaque(call):
         return torch.ops.attnkit.attention(*operator_arguments(request))
     if request.grad or forward_ad._current_level >= 0:
         backward = passes.plan(request, "backward") if request.grad else None

@@ -11,6 +11,7 @@ from attnkit.dispatch.backend import Kernel
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.planner import Plan, plan_for
 from attnkit.ops import checks
+from attnkit.ops.opaque import resolved
 from attnkit.ops.problems import alignment, describe
 from attnkit.ops.request import Request, sequences, waived
 from attnkit.policy.environment import settings
@@ -82,7 +83,7 @@ def backward(
         out=out,
         lse=lse.contiguous(),
         d_out=readable(d_out, out),
-        d_lse=None if d_lse is None else d_lse.contiguous(),
+        d_lse=None if d_lse is None else resolved(d_lse).contiguous(),
         needs_mask_grad=needs_mask_grad,
         has_all_keys=has_all_keys,
     )
@@ -92,6 +93,7 @@ def backward(
 
 def readable(d_out: Tensor, out: Tensor) -> Tensor:
     """The output's gradient as `BackwardCall` promises it, copied only if it must be."""
+    d_out = resolved(d_out)
     like_out = d_out.stride() == out.stride() and d_out.data_ptr() % 16 == 0
     if not like_out and (0 in d_out.stride() or alignment(d_out) < alignment(out)):
         return torch.empty_like(out).copy_(d_out)

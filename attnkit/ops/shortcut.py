@@ -18,6 +18,7 @@ from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.planner import Plan, device_of, plan_for
 from attnkit.dispatch.problem import Problem
 from attnkit.ops.autograd import changeable, final
+from attnkit.ops.opaque import resolved
 from attnkit.ops.passes import launch, readable
 from attnkit.ops.problems import describe
 from attnkit.ops.request import Request, waived
@@ -51,12 +52,16 @@ def look_up(q: Tensor, k: Tensor, v: Tensor, options: Hashable) -> tuple[Hashabl
     if is_traced(q, k, v) or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
         return None, None
     try:
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        # This also turns away opaque tensors: a lazy zero has no address, and a lazily negated
+        # imaginary part starts between two complex numbers.
+        if (q_at | k_at | v_at) % 16 or not (q_at and k_at and v_at):
+            return None, None
         grad = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
         device = q.device
         key = (
             q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
             q.dtype, k.dtype, v.dtype, device, k.device, v.device,
-            (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16,
             torch.are_deterministic_algorithms_enabled(), grad, options,
         )  # fmt: skip
         checked = _known.get(key)
@@ -150,7 +155,7 @@ def _backward(
         if d_lse is None:
             bound = _bind(checked.backwards, key, kernel, call)
         else:
-            call.d_lse = d_lse.contiguous()
+            call.d_lse = resolved(d_lse).contiguous()
         if bound is None:
             found = launch(kernel, call, q)
             return _swapped(checked, (found.q, found.k, found.v))

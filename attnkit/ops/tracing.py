@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.ops.opaque import PLAIN_TYPES
 from attnkit.policy.rules import Policy, policies_by_id
 
 LIBRARY = torch.library.Library("attnkit", "FRAGMENT")
 
-_PLAIN = (Tensor, type(None), torch.nn.Parameter)
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 # A compiled graph names a loaded policy by its place here, so none is ever removed.
 _policies: list[Policy] = []
 
 
-def is_traced(*tensors: Tensor | None) -> bool:
+def is_traced(*tensors: Tensor) -> bool:
     """Whether the call must go through an operator.
 
     A tracer would not see a kernel's launch, and fake, meta or wrapped tensors have no data for it.
@@ -29,11 +29,10 @@ def is_traced(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in PLAIN_TYPES:
             return True
-    first = tensors[0]
     return (
-        (first is not None and first.is_meta)
+        tensors[0].is_meta
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_dispatch_mode(_PROXY) is not None
         or torch._C._is_tracing()

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import attnkit
 from attnkit.distributed import gather, ring, ring_attention, shard, ulysses_attention
 from attnkit.testing import assert_accurate, oracle
+from tests.ops.opaque import KINDS
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 FUNCTIONS = {"ring": ring_attention, "ulysses": ulysses_attention}
@@ -111,6 +112,16 @@ def checkpointing_and_autocast(function):
         assert out.dtype == torch.bfloat16
         found.append(torch.autograd.grad(out.float().square().sum(), shards))
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def takes_opaque_tensors(function):
+    for kind in KINDS:
+
+        def given(*shards, sinks, kind=kind, **options):
+            return function(*map(kind, shards), sinks=kind(sinks), **options)
+
+        run = matches_on_the_gpu if dist.get_backend() == "nccl" else matches_one_process
+        run(given, **CALLS["sinks"])
 
 
 def disagreement_is_an_error_everywhere(function):
@@ -222,6 +233,7 @@ for name, function in FUNCTIONS.items():
     for check in (
         dropout_is_the_same_in_both_passes,
         checkpointing_and_autocast,
+        takes_opaque_tensors,
         disagreement_is_an_error_everywhere,
         subgroups_work_alone,
         peak_bytes,
@@ -244,7 +256,11 @@ GPU_SCENARIOS = {}
 for name, function in FUNCTIONS.items():
     for label, call in CALLS.items():
         GPU_SCENARIOS[f"{name}, {label}"] = partial(matches_on_the_gpu, function, **call)
-    for check in (dropout_is_the_same_in_both_passes, disagreement_is_an_error_everywhere):
+    for check in (
+        dropout_is_the_same_in_both_passes,
+        takes_opaque_tensors,
+        disagreement_is_an_error_everywhere,
+    ):
         GPU_SCENARIOS[f"{name}, {check.__name__}"] = partial(check, function)
 SCENARIOS_OF = {"gloo": SCENARIOS, "nccl": GPU_SCENARIOS}
 

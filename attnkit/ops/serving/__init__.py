@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any, ParamSpec
 
 from attnkit.dispatch.problem import Problem
+from attnkit.ops.opaque import holds_opaque
 from attnkit.ops.serving import append, decode, paged, preprocess
 from attnkit.ops.serving.library import define_operator, run_as_operator
 from attnkit.ops.serving.request import ServingRequest
@@ -23,7 +24,7 @@ def _public(
     @wraps(check, assigned=("__name__", "__qualname__", "__doc__"))
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         request = check(*args, **kwargs)
-        if is_traced(getattr(request.call, kind.writes[0])):
+        if is_traced(getattr(request.call, kind.writes[0])) or holds_opaque(request.call):
             run_as_operator(request)
         else:
             request.run()

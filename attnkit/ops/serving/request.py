@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.layers import PolicyLike
@@ -44,6 +45,9 @@ class ServingRequest(ABC):
         return cached_problem(self.op, device, q.dtype, pages.dtype, sizes, self.features, aligned)
 
     def launch(self, problem: Problem, like: Tensor) -> None:
+        # Autograd cannot see a kernel overwrite a tensor that another op has saved.
+        written = [getattr(self.call, name) for name in self.writes]
+        increment_version([tensor for tensor in written if tensor is not None])
         launch(plan_for(problem, self.backend, self.policy, self.knobs).kernel, self.call, like)
 
 
