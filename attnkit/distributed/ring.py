@@ -21,6 +21,8 @@ from attnkit.ops.opaque import resolved
 from attnkit.ops.request import Options, Request, draw_seed, uses_positions
 
 
+# The steps launch kernels themselves, which a tracer must not look into.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def ring_attention(
     q: Tensor,
     k: Tensor,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_SCALARS = frozenset({type(None), bool, int, float})
+_NUMBERS = (bool, int, float, int | None, float | None)
 
 
 def is_opaque(tensor: Tensor) -> bool:
@@ -25,7 +25,7 @@ def is_opaque(tensor: Tensor) -> bool:
 def holds_opaque(call: Any) -> bool:
     """Whether any tensor in a dataclass is opaque, at any depth."""
     for value in _values_of(call.__class__)(call):
-        if type(value) in _SCALARS:
+        if value is None:
             continue
         if isinstance(value, Tensor):
             if is_opaque(value):
@@ -46,4 +46,5 @@ def resolved(tensor: Tensor) -> Tensor:
 
 @cache
 def _values_of(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
-    return attrgetter(*(field.name for field in fields(kind)))
+    """Gets the fields that could hold a tensor. Every checked call pays for each of them."""
+    return attrgetter(*(field.name for field in fields(kind) if field.type not in _NUMBERS))

@@ -7,6 +7,7 @@ import traceback
 import weakref
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -58,6 +59,22 @@ def matches_one_process(function, sizes=(), balanced=True, layout="bhld", extra=
     )
     for index, three in enumerate(zip(found, exact, plain, strict=True)):
         assert_accurate(*three, dtype=dtype, gradient=index > 1, name=f"result {index}")
+
+
+def matches_on_the_gpu(function, sizes=(), extra=None, **options):
+    """One of `CALLS` in bfloat16, with enough tokens for several tiles in a block."""
+    small = {"q_len": 48, "kv_len": 48, "dim": 16, "value_dim": 16, "dtype": torch.bfloat16}
+    sizes = small | dict(sizes)
+    sizes |= {name: sizes[name] * 25 for name in ("q_len", "kv_len")}
+    sizes |= {name: sizes[name] * 8 for name in ("dim", "value_dim")}
+    options = {name: x.cuda() if torch.is_tensor(x) else x for name, x in options.items()}
+    floats = extra and (lambda: {name: x.float() for name, x in extra().items()})
+    matches_one_process(function, sizes, extra=floats, **options)
+
+
+def matches(function, **call):
+    on_gpu = dist.get_backend() == "nccl"
+    (matches_on_the_gpu if on_gpu else matches_one_process)(function, **call)
 
 
 CALLS = {
@@ -120,8 +137,23 @@ def takes_opaque_tensors(function):
         def given(*shards, sinks, kind=kind, **options):
             return function(*map(kind, shards), sinks=kind(sinks), **options)
 
-        run = matches_on_the_gpu if dist.get_backend() == "nccl" else matches_one_process
-        run(given, **CALLS["sinks"])
+        matches(given, **CALLS["sinks"])
+
+
+def runs_inside_a_compiled_function(function):
+    sources = []
+
+    def compiler(graph, _):
+        sources.extend(node.stack_trace or "" for node in graph.graph.nodes)
+        return graph
+
+    def layer(q, *rest, **options):
+        return function(q.neg().neg(), *rest, **options)
+
+    matches(torch.compile(layer, backend=compiler), causal=True)
+    torch.compiler.reset()
+    assert any("q.neg()" in source for source in sources)
+    assert not any(f"attnkit{os.sep}backends" in source for source in sources)
 
 
 def disagreement_is_an_error_everywhere(function):
@@ -219,7 +251,23 @@ def peak_bytes(function):
     return meter.peak
 
 
-SCENARIOS = {
+def for_both(*checks):
+    pairs = product(FUNCTIONS.items(), checks)
+    return {
+        f"{name}, {check.__name__}": partial(check, function) for (name, function), check in pairs
+    }
+
+
+_ANYWHERE = {
+    f"{name}, {label}": partial(matches, function, **call)
+    for (name, function), (label, call) in product(FUNCTIONS.items(), CALLS.items())
+} | for_both(
+    dropout_is_the_same_in_both_passes,
+    takes_opaque_tensors,
+    runs_inside_a_compiled_function,
+    disagreement_is_an_error_everywhere,
+)
+_ON_A_CPU = for_both(checkpointing_and_autocast, subgroups_work_alone, peak_bytes) | {
     check.__name__: check
     for check in (
         masks_follow_their_heads,
@@ -227,42 +275,7 @@ SCENARIOS = {
         causal_work_is_even_and_transfers_overlap_it,
     )
 }
-for name, function in FUNCTIONS.items():
-    for label, call in CALLS.items():
-        SCENARIOS[f"{name}, {label}"] = partial(matches_one_process, function, **call)
-    for check in (
-        dropout_is_the_same_in_both_passes,
-        checkpointing_and_autocast,
-        takes_opaque_tensors,
-        disagreement_is_an_error_everywhere,
-        subgroups_work_alone,
-        peak_bytes,
-    ):
-        SCENARIOS[f"{name}, {check.__name__}"] = partial(check, function)
-
-
-def matches_on_the_gpu(function, sizes=(), extra=None, **options):
-    """One of `CALLS` in bfloat16, with enough tokens for several tiles in a block."""
-    small = {"q_len": 48, "kv_len": 48, "dim": 16, "value_dim": 16, "dtype": torch.bfloat16}
-    sizes = small | dict(sizes)
-    sizes |= {name: sizes[name] * 25 for name in ("q_len", "kv_len")}
-    sizes |= {name: sizes[name] * 8 for name in ("dim", "value_dim")}
-    options = {name: x.cuda() if torch.is_tensor(x) else x for name, x in options.items()}
-    floats = extra and (lambda: {name: x.float() for name, x in extra().items()})
-    matches_one_process(function, sizes, extra=floats, **options)
-
-
-GPU_SCENARIOS = {}
-for name, function in FUNCTIONS.items():
-    for label, call in CALLS.items():
-        GPU_SCENARIOS[f"{name}, {label}"] = partial(matches_on_the_gpu, function, **call)
-    for check in (
-        dropout_is_the_same_in_both_passes,
-        takes_opaque_tensors,
-        disagreement_is_an_error_everywhere,
-    ):
-        GPU_SCENARIOS[f"{name}, {check.__name__}"] = partial(check, function)
-SCENARIOS_OF = {"gloo": SCENARIOS, "nccl": GPU_SCENARIOS}
+SCENARIOS = {"gloo": _ANYWHERE | _ON_A_CPU, "nccl": _ANYWHERE}
 
 
 def take_a_gpu(rank, size):
@@ -281,7 +294,7 @@ def run_rank(rank, size, folder, backend):
     store = f"file://{folder}/store"
     dist.init_process_group(backend, store, timedelta(seconds=120), size, rank)
     outcomes = {}
-    for name, scenario in SCENARIOS_OF[backend].items():
+    for name, scenario in SCENARIOS[backend].items():
         try:
             outcomes[name] = {"value": scenario()}
         except (Exception, pytest.fail.Exception):
