@@ -68,23 +68,7 @@ def train_step(
     return loss.detach()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokens", type=int, default=2048, help="in the whole sequence")
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--method", choices=["ring", "ulysses"], default="ring")
-    parser.add_argument("--compare", action="store_true", help="also train in one process")
-    options = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start this with torchrun --standalone --nproc-per-node 2")
-
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    # The CPU side carries the check that ranks agree, so that it never waits for the GPU.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-
+def train(options: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)
     text = torch.randint(VOCABULARY, (1, 24)).repeat(1, options.tokens // 24 + 2).to(device)
     tokens, targets = text[:, : options.tokens], text[:, 1 : options.tokens + 1]
@@ -103,6 +87,26 @@ def main() -> None:
                 loss = train_step(alone, optimizers[1], tokens, targets, attnkit.attention)
                 line += f" and in one process {loss:.4f}"
             print(line, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tokens", type=int, default=2048, help="in the whole sequence")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--method", choices=["ring", "ulysses"], default="ring")
+    parser.add_argument("--compare", action="store_true", help="also train in one process")
+    options = parser.parse_args()
+    if "LOCAL_RANK" not in os.environ:
+        parser.error("start this with torchrun --standalone --nproc-per-node 2")
+
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    # The CPU side carries the check that ranks agree, so that it never waits for the GPU.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    # The model must go before the group does: freeing the group from within it can deadlock gloo.
+    train(options, device)
     dist.destroy_process_group()
 
 
