@@ -68,6 +68,7 @@ class Ranks:
                     f"and on rank {rank} {_only_in(other, first)}"
                 )
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _exchange(self, statement: str, gpu: torch.device | None) -> list[str]:
         text = statement.encode()
         if len(text) > _STATEMENT_BYTES:
