@@ -33,6 +33,7 @@ def one_rank(tmp_path):
 @pages_with("python")
 def test_the_python_runs(page, request):
     if page.name == "emulator.md":
+        pytest.importorskip("ziglang")
         request.getfixturevalue("variables")(ATTNKIT_EMULATE="gfx942")
     if page.name == "integrations.md":
         request.getfixturevalue("one_rank")

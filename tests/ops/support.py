@@ -22,6 +22,11 @@ DTYPE = torch.float32 if TARGET.vendor == "cpu" else torch.bfloat16
 every_backend = pytest.mark.parametrize("backend", list(BACKENDS))
 
 
+def on_this_thread():
+    """Keeps autograd off its GPU thread, which may hold a step's tensors just after the step."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 def normal(*shape, dtype=DTYPE, seed=0, grad=False):
     generator = torch.Generator(DEVICE).manual_seed(seed)
     return torch.randn(shape, generator=generator, device=DEVICE).to(dtype).requires_grad_(grad)

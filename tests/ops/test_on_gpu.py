@@ -15,6 +15,7 @@ from tests.ops.support import (
     claims,
     every_backend,
     normal,
+    on_this_thread,
     packed,
     qkv,
     skip_unless_claimed,
@@ -262,7 +263,8 @@ def test_training_memory_is_linear_in_length(backend):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         q, k, v = qkv(length, length, heads=4)
-        trained(backend, q, k, v, q, causal=True)
+        with on_this_thread():
+            trained(backend, q, k, v, q, causal=True)
         return torch.cuda.max_memory_allocated() - before
 
     peak(128)

@@ -52,6 +52,8 @@ def test_a_conjugate_after_a_call_with_the_same_strides(backend):
 @every_backend
 def test_lazy_zeros_after_a_call_with_the_same_strides(backend):
     q, k, v = qkv(20, 20)
+    if not claims(backend, q, k.new_zeros(()).expand_as(k), v):
+        pytest.skip(f"{backend} declines the strides that torch gives them")
     zeros = torch._efficientzerotensor(k.shape, dtype=k.dtype, device=DEVICE)
     for given, meant in ((k, k), (zeros, torch.zeros_like(k))):
         out = attnkit.attention(q, given, v, backend=backend)

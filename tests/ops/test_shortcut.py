@@ -15,7 +15,7 @@ from attnkit.backends.reference import ReferenceBackend
 from attnkit.ops import dense, shortcut
 from attnkit.testing import check_call, check_results
 from attnkit.testing.check import run_call
-from tests.ops.support import claims, every_backend, normal
+from tests.ops.support import claims, every_backend, normal, on_this_thread
 
 
 class Recorder(ReferenceBackend):
@@ -158,7 +158,8 @@ def check_steps_keep_nothing(backend, **options):
         for step in range(4):
             leaves = [normal(1, 2, 6, 64, grad=True, **options) for _ in "qkv"]
             out = attnkit.attention(*leaves, causal=True, backend=backend)
-            tensors = (*leaves, out, *torch.autograd.grad(out, leaves, out))
+            with on_this_thread():
+                tensors = (*leaves, out, *torch.autograd.grad(out, leaves, out))
             references = [weakref.ref(x.untyped_storage()) for x in tensors]
             del leaves, out, tensors
             # The first step may compile, which leaves cycles.
