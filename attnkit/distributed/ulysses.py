@@ -92,7 +92,8 @@ class _AllToAll(torch.autograd.Function):
         ctx.ranks = ranks
         received = x.new_empty(x.shape)
         dist.all_to_all_single(received, x.contiguous(), group=ranks.group)
-        return received
+        # torch 2.11's compiler gives a zero gradient for a result that was written in place.
+        return received.clone() if torch.compiler.is_compiling() else received
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -156,6 +156,20 @@ def runs_inside_a_compiled_function(function):
     assert not any(f"attnkit{os.sep}backends" in source for source in sources)
 
 
+def ulysses_compiles_to_one_graph():
+    compiled = torch.compile(ulysses_attention, backend="aot_eager", fullgraph=True)
+    matches(partial(compiled, check=False), causal=True)
+    torch.compiler.reset()
+
+
+def shards_round_trip_when_compiled():
+    x = torch.arange(4.0 * dist.get_world_size(), requires_grad=True)
+    whole = torch.compile(lambda x: gather(shard(x, 0), 0), backend="aot_eager")(x)
+    torch.compiler.reset()
+    assert torch.equal(whole, x)
+    assert torch.equal(shard(torch.autograd.grad(whole, x, x)[0], 0), shard(x, 0))
+
+
 def disagreement_is_an_error_everywhere(function):
     last = dist.get_rank() == dist.get_world_size() - 1
     q, k, v = tensors()
@@ -267,6 +281,10 @@ _ANYWHERE = {
     runs_inside_a_compiled_function,
     disagreement_is_an_error_everywhere,
 )
+_ANYWHERE |= {
+    check.__name__: check
+    for check in (ulysses_compiles_to_one_graph, shards_round_trip_when_compiled)
+}
 _ON_A_CPU = for_both(checkpointing_and_autocast, subgroups_work_alone, peak_bytes) | {
     check.__name__: check
     for check in (
