@@ -74,7 +74,7 @@ def ulysses_attention(
 
 
 def _to_heads(x: Tensor, ranks: Ranks, balanced: bool) -> Tensor:
-    received = _all_to_all(x.unflatten(1, (ranks.size, -1)).movedim(1, 0), ranks)
+    received = _all_to_all(torch.unflatten(x, 1, (ranks.size, -1)).movedim(1, 0), ranks)
     return join(received.unbind(), 2, balanced)
 
 

@@ -202,6 +202,7 @@ def test_selftest_covers_every_op(command):
 
 
 def test_selftest_on_the_emulator(command, variables):
+    pytest.importorskip("ziglang")
     variables(ATTNKIT_EMULATE="gfx942")
     run = command("selftest --backend hip,cuda --op forward --cases 1")
     assert run.status == 0, run

@@ -158,7 +158,9 @@ def runs_inside_a_compiled_function(function):
 
 def ulysses_compiles_to_one_graph():
     compiled = torch.compile(ulysses_attention, backend="aot_eager", fullgraph=True)
-    matches(partial(compiled, check=False), causal=True)
+    # Under a default device, the compiler cannot follow some of a tensor's methods.
+    with torch.get_default_device():
+        matches(partial(compiled, check=False), causal=True)
     torch.compiler.reset()
 
 

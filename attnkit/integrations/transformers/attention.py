@@ -76,7 +76,7 @@ def attention_forward(
             q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
             bounds = max_length_q, max_length_k
             packed = varlen_attention(q, k, v, cu_q, cu_k, *bounds, causal=causal, **options)
-            return packed.unflatten(0, (-1, q_len)), None
+            return torch.unflatten(packed, 0, (-1, q_len)), None
         # transformers leaves packing out of a mask that it makes beside a cache.
         documents = _document_mask(query, key, cu_q, cu_k, causal)
         if mask is not None and batch > 1:

@@ -65,6 +65,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     cos, sin = cos.unsqueeze(-2).to(wide), sin.unsqueeze(-2).to(wide)
     pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
-    a, b = x[..., :width].unflatten(-1, pairs).unbind(axis)
+    a, b = torch.unflatten(x[..., :width], -1, pairs).unbind(axis)
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
