@@ -274,6 +274,10 @@ def peak_bytes(function):
     return min(step() for _ in range(5))
 
 
+def alone(*checks):
+    return {check.__name__: check for check in checks}
+
+
 def for_both(*checks):
     pairs = product(FUNCTIONS.items(), checks)
     return {
@@ -290,18 +294,10 @@ _ANYWHERE = {
     runs_inside_a_compiled_function,
     disagreement_is_an_error_everywhere,
 )
-_ANYWHERE |= {
-    check.__name__: check
-    for check in (ulysses_compiles_to_one_graph, shards_round_trip_when_compiled)
-}
-_ON_A_CPU = for_both(checkpointing_and_autocast, subgroups_work_alone, peak_bytes) | {
-    check.__name__: check
-    for check in (
-        masks_follow_their_heads,
-        shards_round_trip,
-        causal_work_is_even_and_transfers_overlap_it,
-    )
-}
+_ANYWHERE |= alone(ulysses_compiles_to_one_graph, shards_round_trip_when_compiled)
+_ON_A_CPU = for_both(checkpointing_and_autocast, subgroups_work_alone, peak_bytes) | alone(
+    masks_follow_their_heads, shards_round_trip, causal_work_is_even_and_transfers_overlap_it
+)
 SCENARIOS = {"gloo": _ANYWHERE | _ON_A_CPU, "nccl": _ANYWHERE}
 
 

@@ -6,21 +6,22 @@ import torch
 import attnkit
 from attnkit.testing import check_results
 from tests.ops.opaque import KINDS
-from tests.ops.support import DEVICE, claims, every_backend, normal, packed, qkv
+from tests.ops.support import DEVICE, every_backend, normal, packed, qkv, skip_unless_claimed
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def trained(function, given, leaves, d_out):
-    out = function(**given)
+def check_given(backend, function, given, leaves, d_out):
+    """Holds a step on `given` to the oracle's on `leaves`, which have the same values."""
+    out = function(**given, backend=backend)
     gradients = torch.autograd.grad(out, [leaves[name] for name in "qkv"], d_out)
-    return dict(zip(("out", "d_q", "d_k", "d_v"), (out, *gradients), strict=True))
+    found = dict(zip(("out", "d_q", "d_k", "d_v"), (out, *gradients), strict=True))
+    check_results(found, leaves, d_out)
 
 
 def dense_call(backend, **options):
     arguments = dict(zip("qkv", qkv(20, 20, grad=True), strict=True), **options)
-    if not claims(backend, **arguments):
-        pytest.skip(f"{backend} declines the call")
+    skip_unless_claimed(backend, **arguments)
     return arguments
 
 
@@ -32,18 +33,16 @@ def test_an_input(backend, kind, name):
     options = {} if name in ("q", "k", "v", "mask") else {name: per_head}
     options |= {"mask": normal(20, 20, seed=5)} if "mask" in name else {}
     arguments, d_out = dense_call(backend, **options), normal(1, 2, 20, 64)
-    given = arguments | {name: kind(arguments[name]), "backend": backend}
-    if not claims(**given):
-        pytest.skip(f"{backend} declines its strides")
-    check_results(trained(attnkit.attention, given, arguments, d_out), arguments, d_out)
+    given = arguments | {name: kind(arguments[name])}
+    skip_unless_claimed(backend, **given)
+    check_given(backend, attnkit.attention, given, arguments, d_out)
 
 
 @every_backend
 def test_a_conjugate_after_a_call_with_the_same_strides(backend):
     q, k, v = qkv(20, 20, dtype=torch.float32)
     z = torch.complex(v, k)
-    if not claims(backend, q, z.imag, v):
-        pytest.skip(f"{backend} declines the call")
+    skip_unless_claimed(backend, q, z.imag, v)
     for given, meant in ((z.imag, k), (z.conj().imag, -k)):
         out = attnkit.attention(q, given, v, backend=backend)
         check_results({"out": out}, {"q": q, "k": meant, "v": v})
@@ -52,8 +51,8 @@ def test_a_conjugate_after_a_call_with_the_same_strides(backend):
 @every_backend
 def test_lazy_zeros_after_a_call_with_the_same_strides(backend):
     q, k, v = qkv(20, 20)
-    if not claims(backend, q, k.new_zeros(()).expand_as(k), v):
-        pytest.skip(f"{backend} declines the strides that torch gives them")
+    # torch expands them from one element.
+    skip_unless_claimed(backend, q, k.new_zeros(()).expand_as(k), v)
     zeros = torch._efficientzerotensor(k.shape, dtype=k.dtype, device=DEVICE)
     for given, meant in ((k, k), (zeros, torch.zeros_like(k))):
         out = attnkit.attention(q, given, v, backend=backend)
@@ -64,10 +63,9 @@ def test_lazy_zeros_after_a_call_with_the_same_strides(backend):
 @every_kind
 def test_offsets(backend, kind):
     arguments, d_out = packed([7, 13], [7, 13], grad=True), normal(20, 2, 64)
-    if not claims(backend, **arguments):
-        pytest.skip(f"{backend} declines the call")
-    given = arguments | {"cu_seqlens_k": kind(arguments["cu_seqlens_k"]), "backend": backend}
-    check_results(trained(attnkit.varlen_attention, given, arguments, d_out), arguments, d_out)
+    skip_unless_claimed(backend, **arguments)
+    given = arguments | {"cu_seqlens_k": kind(arguments["cu_seqlens_k"])}
+    check_given(backend, attnkit.varlen_attention, given, arguments, d_out)
 
 
 @every_backend

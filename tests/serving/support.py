@@ -20,6 +20,8 @@ BACKENDS = {
     }
     for op in serving.OPS
 }
+PAIRS = [(name, op) for op in serving.OPS for name in BACKENDS[op]]
+every_pair = pytest.mark.parametrize(("backend", "op"), PAIRS)
 CALLS = {
     "paged": attnkit.paged_attention,
     "append": attnkit.append_kv,

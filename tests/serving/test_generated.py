@@ -14,7 +14,7 @@ from attnkit.testing import AccuracyError, Shape, serving
 from attnkit.testing.serving import OPTIONAL_FEATURES, check
 from tests.ops.poison import Poisoned
 from tests.ops.support import DEVICE, ON_GPU, TARGET
-from tests.serving.support import BACKENDS, CALLS, example
+from tests.serving.support import BACKENDS, CALLS, PAIRS, example
 
 # The interpreter takes milliseconds a tile.
 INTERPRETED_SHAPES = {
@@ -22,7 +22,6 @@ INTERPRETED_SHAPES = {
     "mla_decode": (Shape(2, 2, 90),),
     "mla_preprocess": (Shape(1, 18, 18),),
 }
-PAIRS = [(name, op) for op in serving.OPS for name in BACKENDS[op]]
 
 
 def cases_of(name, op, **options):

@@ -9,7 +9,9 @@ from tests.ops.support import DEVICE, DTYPE, TARGET, normal
 from tests.serving.support import (
     BACKENDS,
     CALLS,
+    PAIRS,
     every_backend,
+    every_pair,
     example,
     ints,
     latent,
@@ -20,8 +22,6 @@ from tests.serving.support import (
 )
 
 pytestmark = pytest.mark.gpu
-PAIRS = [(name, op) for op in serving.OPS for name in BACKENDS[op]]
-every_pair = pytest.mark.parametrize(("backend", "op"), PAIRS)
 CACHES = ("k_pages", "v_pages", "cache")
 
 

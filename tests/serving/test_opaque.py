@@ -5,14 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attnkit.testing import serving
 from tests.ops.opaque import KINDS, awaited
 from tests.ops.support import normal
-from tests.serving.support import BACKENDS, CALLS, example, on, outcome, same_bits
+from tests.serving.support import BACKENDS, CALLS, every_pair, example, on, outcome, same_bits
 
-every_pair = pytest.mark.parametrize(
-    ("backend", "op"), [(name, op) for op in serving.OPS for name in BACKENDS[op]]
-)
 WRITTEN = {"paged": "out", "append": "k_pages", "mla_decode": "out", "mla_preprocess": "cache"}
 
 
