@@ -29,7 +29,7 @@ def backends(
     if markdown:
         typer.echo(support.markdown(listed))
         return
-    print_line(f"On {device.arch}{' (emulated)' * device.emulated}", bold=True)
+    print_line(f"On {device.arch}{device.emulation}", bold=True)
     print_line()
     rows = [
         (b.name, "yes" if b.available else "no", "; ".join(filter(None, [b.reason, b.note])))

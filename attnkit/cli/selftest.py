@@ -167,7 +167,7 @@ def _machine(device: "torch.device") -> dict[str, str]:
         "triton": str(library_versions().get("triton", "not installed")),
         "python": platform.python_version(),
         "system": platform.platform(),
-        "device": f"{described.arch}{' emulated' * described.emulated} ({chip})",
+        "device": f"{described.arch}{' emulated' * bool(described.emulation)} ({chip})",
         **{name: value for name, value in os.environ.items() if name.startswith(steering)},
     }
 

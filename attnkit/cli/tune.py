@@ -55,7 +55,7 @@ def tune(
     from attnkit.policy.rules import DEFAULT
 
     device = best_device()
-    if device_of(device).emulated:
+    if device_of(device).emulation:
         raise InputError("ATTNKIT_EMULATE is set; unset it, for an emulator's times mean nothing")
     problems = _problems(recorded or [], shapes or [], device_of(device))
     _check_target(out, force)

@@ -1,12 +1,12 @@
 """A device as plain data, whether or not this machine has it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 
 import torch
 
-from attnkit.errors import InputError
+from attnkit.errors import InputError, PolicyError
 from attnkit.policy.chips import OTHER_DEVICES, architecture_of
 
 _KIB = 1024
@@ -40,6 +40,18 @@ class Device:
     """False for a device that is only described. Its libraries are assumed to be installed."""
     emulated: bool = False
     """True where CPU tensors are dispatched as on this GPU."""
+    stand_in: str = ""
+    """The architecture of a newer NVIDIA card whose tensors are dispatched as on this one."""
+
+    @property
+    def card(self) -> str:
+        """The architecture that kernels are compiled for."""
+        return self.stand_in or self.arch
+
+    @property
+    def emulation(self) -> str:
+        """What to print after `arch`. It is empty for a real device."""
+        return f" (emulated on {self.stand_in})" if self.stand_in else " (emulated)" * self.emulated
 
 
 def describe_device(
@@ -58,6 +70,19 @@ def describe_device(
                 emulated=emulated,
             )
     raise InputError(f"arch is {arch!r}; it must be a name such as 'cpu', 'gfx942' or 'H100'")
+
+
+def standing_in(real: Device, arch: str) -> Device:
+    """The NVIDIA card `real`, held to the instructions and the shared memory of `arch`."""
+    if arch == real.arch:
+        return real
+    other = describe_device(arch, real.units, present=True)
+    if real.arch != "sm90" or other.shared_memory >= real.shared_memory:
+        raise PolicyError(
+            f"ATTNKIT_EMULATE: {real.arch} cannot stand in for {arch}. Only sm90 can, "
+            "and only for a chip with less shared memory"
+        )
+    return replace(other, stand_in=real.arch)
 
 
 @cache

@@ -50,4 +50,4 @@ def describe(problem: Problem) -> str:
         *([f"pages of {p.page_size}"] if p.page_size else []),
         *sorted(p.features),
     ]
-    return f"{p.op} on {p.device.arch}{' (emulated)' * p.device.emulated}: {', '.join(parts)}"
+    return f"{p.op} on {p.device.arch}{p.device.emulation}: {', '.join(parts)}"

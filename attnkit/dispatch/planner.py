@@ -15,7 +15,7 @@ import torch
 from attnkit.dispatch import ahead, layers
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.cells import Cells
-from attnkit.dispatch.device import Device, describe_device, probe_device
+from attnkit.dispatch.device import Device, describe_device, probe_device, standing_in
 from attnkit.dispatch.layers import PolicyLike, scoped
 from attnkit.dispatch.plan import Plan
 from attnkit.dispatch.problem import Problem
@@ -106,7 +106,10 @@ def device_of(device: torch.device) -> Device:
     """The device that tensors on `device` are dispatched for. It honours `ATTNKIT_EMULATE`."""
     if device.type == "cpu" and (arch := settings().emulate):
         return describe_device(arch, present=True, emulated=True)
-    return probe_device(device)
+    real = probe_device(device)
+    if real.vendor == "nvidia" and (arch := settings().stand_in_for):
+        return standing_in(real, arch)
+    return real
 
 
 def forget_plans() -> None:

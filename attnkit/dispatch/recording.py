@@ -66,7 +66,7 @@ class Recorder:
             return
         self._seen.add(kind)
         fields = asdict(replace(problem, program=None)) | {"features": sorted(problem.features)}
-        del fields["program"]
+        del fields["program"], fields["device"]["stand_in"]
         fields |= {} if problem.program is None else {"program": problem.program.text}
         # A caller's bound on the lengths may be 0 or enormous, but no problem is.
         fields |= {name: min(max(fields[name], 1), _LARGEST_SIZE) for name in ("q_len", "kv_len")}

@@ -2,15 +2,17 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from attnkit.errors import PolicyError
+from attnkit.policy.chips import architecture_of
 from attnkit.policy.conditions import Named
 from attnkit.policy.rules import Rule, Source
 from attnkit.policy.schema import CORE_KNOBS
-from attnkit.policy.values import Architecture, Boolean, Invalid, KnobValue, quote, unknown
+from attnkit.policy.values import Boolean, Invalid, KnobValue, quote, unknown
 
 T = TypeVar("T")
 
@@ -49,6 +51,9 @@ class Settings:
     check: bool
     record: str | None
     emulate: str | None
+    """The AMD architecture that CPU tensors are dispatched for."""
+    stand_in_for: str | None
+    """The NVIDIA architecture that a Hopper's tensors are dispatched for."""
 
 
 _current: Settings | None = None
@@ -75,6 +80,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     policies = (name.strip() for name in given.get("ATTNKIT_POLICY", "").split(","))
     logs = [_read(given, name, Boolean().read) for name in _LOG_SWITCHES]
     record = given.get("ATTNKIT_RECORD")
+    emulated = _read(given, "ATTNKIT_EMULATE", _gpu_architecture) or ""
     return Settings(
         policies=tuple(filter(None, policies)),
         backend=given.get("ATTNKIT_BACKEND"),
@@ -83,7 +89,8 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         compile_ahead=_read(given, "ATTNKIT_COMPILE_AHEAD", Boolean().read) is not False,
         check=bool(_read(given, "ATTNKIT_CHECK", Boolean().read)),
         record=record and os.path.abspath(os.path.expanduser(record)),
-        emulate=_read(given, "ATTNKIT_EMULATE", _amd_architecture),
+        emulate=emulated if emulated.startswith("gfx") else None,
+        stand_in_for=emulated if emulated.startswith("sm") else None,
     )
 
 
@@ -94,10 +101,10 @@ def _read(given: Mapping[str, str], name: str, read: Callable[[str], T]) -> T | 
         raise PolicyError(f"{name}: {error}") from None
 
 
-def _amd_architecture(text: str) -> str:
-    if text.lower().startswith("gfx") and (name := Architecture(()).read(text)).isalnum():
+def _gpu_architecture(text: str) -> str:
+    if re.fullmatch(r"gfx[0-9a-f]+|sm\d+", name := architecture_of(text)):
         return name
-    raise Invalid(f"{quote(text)} is not an AMD architecture, such as gfx90a, gfx942 or gfx950")
+    raise Invalid(f"{quote(text)} is not a GPU's architecture, such as gfx942 or sm80")
 
 
 def _knob_rules(given: Mapping[str, str]) -> tuple[Rule, ...]:

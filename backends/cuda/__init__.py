@@ -1,4 +1,4 @@
-"""Native kernels for NVIDIA Hopper, compiled at first use."""
+"""Native kernels for NVIDIA GPUs, compiled at first use."""
 
 import sys
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from functools import cache
 from attnkit.backends.common.op_table import Op
 from attnkit.backends.common.streams import StreamingBackend
 from attnkit.backends.cuda import backward_passes, estimates, forward, serving
+from attnkit.backends.cuda.chips import CHIPS
 from attnkit.backends.cuda.compiler import nvrtc_version
 from attnkit.dispatch.backend import Chooser, Knobs
 from attnkit.dispatch.capability import Capability, Exclusion
@@ -76,11 +77,15 @@ class CudaBackend(StreamingBackend):
     checks_indices = True
 
     def chooser(self, problem: Problem, variants: Sequence[Knobs]) -> Chooser | None:
-        return estimates.chooser(problem, variants)
+        return estimates.chooser(problem, variants) if problem.device.arch == "sm90" else None
+
+    def needs_first_use_check(self, device: Device) -> bool:
+        """The GPU tests have run on sm90 alone."""
+        return device.arch != "sm90" and not device.emulated
 
     def unavailable(self, device: Device) -> str | None:
-        if device.arch != "sm90":
-            return f"needs an NVIDIA Hopper GPU (sm90), not {device.arch}"
+        if device.arch not in CHIPS:
+            return f"needs an NVIDIA GPU ({', '.join(CHIPS)}), not {device.arch}"
         if not device.present:
             return None
         return _missing_compiler() if sys.platform == "linux" else "runs on Linux only"

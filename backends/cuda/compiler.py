@@ -6,6 +6,7 @@ from threading import Lock
 from typing import Any
 
 from attnkit.backends.common.sources import read_sources
+from attnkit.backends.cuda.chips import HOPPER, Target
 from attnkit.backends.cuda.wgmma import wgmma_source
 from attnkit.dispatch.disk_cache import cached
 from attnkit.errors import CompileError
@@ -18,7 +19,7 @@ ELEMENTS = {
     "float8_e5m2": "Float8E5m2",
 }
 
-_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "-default-device", "--ptxas-options=-v")
+_OPTIONS = ("--std=c++20", "-default-device", "--ptxas-options=-v")
 _compiling: dict[str, Lock] = {}
 
 
@@ -38,25 +39,40 @@ class Program:
     matmul_widths: Sequence[int] = ()
     structs: Sequence[Struct] = ()
     """The parameters that the host packs. The compile fails if their layout differs."""
+    target: Target = HOPPER
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return (f"--gpu-architecture={self.target.nvrtc_name}", *_OPTIONS)
 
     def source(self) -> str:
         element = ELEMENTS[self.dtype]
+        chip = ", ".join(
+            f"{_constant(name)} = {int(value)}"
+            for name, value in self.target.chip._asdict().items()
+        )
         members = "".join(
-            f"  static constexpr {type(value).__name__} "
-            f"k{name.title().replace('_', '')} = {str(value).lower()};\n"
+            f"  static constexpr {type(value).__name__} {_constant(name)} = {str(value).lower()};\n"
             for name, value in self.constants.items()
         )
         for name, dtype in self.formats.items():
             members += f"  using {name.title()} = {ELEMENTS[dtype]};\n"
         operands = sorted({element, ELEMENTS[self.formats.get("dotted", self.dtype)]})
         matmuls = "".join(wgmma_source(operand, self.matmul_widths) for operand in operands)
-        includes = ("cuda/hopper.cuh", *["common/functions.h"] * bool(self.hook))
+        instructions = "cuda/hopper.cuh" if matmuls else "cuda/instructions.cuh"
+        includes = (instructions, *["common/functions.h"] * bool(self.hook))
         return (
-            "".join(f'#include "{path}"\n' for path in includes) + "namespace attnkit {\n"
+            f"namespace attnkit {{\nstruct Chip {{ enum {{ {chip} }}; }};\n}}\n"
+            + "".join(f'#include "{path}"\n' for path in includes)
+            + "namespace attnkit {\n"
             f"struct Config {{\n  using Element = {element};\n{members}}};\n"
             f'{self.hook}{matmuls}}}\n#include "{self.path}"\n'
             f"namespace attnkit {{\n{''.join(struct.assertions() for struct in self.structs)}}}\n"
         )
+
+
+def _constant(name: str) -> str:
+    return f"k{name.title().replace('_', '')}"
 
 
 def nvrtc_version() -> tuple[int, int]:
@@ -69,7 +85,8 @@ def nvrtc_version() -> tuple[int, int]:
 
 def cubin(program: Program) -> bytes:
     """The compiled program, from the disk cache if it is there."""
-    key = [program.source(), *read_sources(program.path).values(), *_OPTIONS, str(nvrtc_version())]
+    headers = read_sources(program.path).values()
+    key = [program.source(), *headers, *program.options, str(nvrtc_version())]
     # Variants that differ only in their launch share a program, and are built side by side.
     with _compiling.setdefault(key[0], Lock()):
         return cached("cuda", key, lambda: compile_program(program)[0])
@@ -96,7 +113,7 @@ def compile_program(program: Program) -> tuple[bytes, str]:
         return bytes(buffer)
 
     try:
-        options = [option.encode() for option in _OPTIONS]
+        options = [option.encode() for option in program.options]
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
         raw_log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         log = raw_log.rstrip(b"\0").decode(errors="replace")

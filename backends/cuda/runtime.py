@@ -1,4 +1,4 @@
-"""A Hopper card, and the compiled kernels that a prepared call launches on it."""
+"""An NVIDIA card, and the compiled kernels that a prepared call launches on it."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -52,7 +52,8 @@ class Function:
         *parameters: Parameter | TensorMap,
         overlap: bool = False,
     ) -> None:
-        """With `overlap` it may start before the stream's last kernel ends, if that allows it."""
+        """With `overlap` it may start before the stream's last kernel ends, on a Hopper."""
+        overlap &= self._program.target.chip.hopper
         driver, shared = gpu_at(steps.device).driver, self._shared_bytes
         handle = driver.load(self._image, self._name, shared)
         steps.launch(driver, handle, (blocks, 1, 1), threads, shared, parameters, overlap)

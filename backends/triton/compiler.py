@@ -88,7 +88,7 @@ def compile_kernel(source: ASTSource, device: Device, warps: int, stages: int) -
     try:
         # How much shared memory a tile takes varies with Triton's version and a mask's dtype.
         for depth in range(stages, 0, -1):
-            found, image = _compiled(source, device.arch, warps, depth)
+            found, image = _compiled(source, device.card, warps, depth)
             columns = found.get("tmem_size") or 0
             if found["shared"] <= device.shared_memory and columns <= _TENSOR_MEMORY_COLUMNS:
                 break

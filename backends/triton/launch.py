@@ -51,7 +51,7 @@ def _record(
         steps.python(_interpret, kernel, grid, args)
         return
     device = steps.target if isinstance(steps, Rehearsal) else probe_device(steps.device)
-    key = kernel.fn, device.arch, warps, stages, kind_of(kernel, args)
+    key = kernel.fn, device.arch, device.card, warps, stages, kind_of(kernel, args)
     binary = _binaries.get(key)
     if binary is None:
         build = partial(compile_kernel, source_of(kernel, args), device, warps, stages)

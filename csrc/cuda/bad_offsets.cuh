@@ -1,7 +1,7 @@
 // Bad offsets do not say which sequence a token is in, so all of the call's results become NaN.
 #pragma once
 #include "common/faults.h"
-#include "cuda/hopper.cuh"
+#include "cuda/instructions.cuh"
 
 namespace attnkit {
 

@@ -1,7 +1,7 @@
 // Reads mask tensors of any dtype.
 #pragma once
 #include "cuda/arguments.cuh"
-#include "cuda/hopper.cuh"
+#include "cuda/instructions.cuh"
 
 namespace attnkit {
 

@@ -1,11 +1,13 @@
-"""Compiles what the default policy would launch on a Hopper card, without one."""
+"""Compiles what the default policy would launch on an NVIDIA card, without one."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 from attnkit.backends.cuda import backend, runtime
+from attnkit.backends.cuda.chips import target_of
 from attnkit.backends.cuda.compiler import compile_program
 from attnkit.dispatch.decision import decide
 from attnkit.dispatch.device import describe_device
@@ -25,6 +27,10 @@ def hopper_problem(op, head_dim=128, value_dim=None, features="", dtype="bfloat1
         features=frozenset(features.split()),
         **{"kv_dtype": dtype, **fields, **sizes},
     )
+
+
+def on_chip(arch, problem):
+    return replace(problem, device=describe_device(arch))
 
 
 def programs(problem, **steering):
@@ -54,6 +60,7 @@ def assert_compiles_cleanly(problem, **steering):
     found = programs(problem, **steering)
     assert found
     for program in found:
-        if program.source() not in _checked:
+        assert program.target == target_of(problem.device)
+        if (key := (program.source(), program.target)) not in _checked:
             assert faults(program) == [], program.constants
-            _checked.add(program.source())
+            _checked.add(key)

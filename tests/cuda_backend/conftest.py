@@ -6,9 +6,15 @@ from tests.cuda_backend.simulator import simulated
 
 
 @pytest.fixture
-def simulator(tmp_path_factory):
+def arch():
+    """The simulator's chip. A test that has a parameter of this name chooses another."""
+    return "sm90"
+
+
+@pytest.fixture
+def simulator(tmp_path_factory, arch):
     pytest.importorskip("cuda.bindings.nvrtc")
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
-    with simulated(tmp_path_factory.getbasetemp() / "simulated-kernels") as running:
+    with simulated(tmp_path_factory.getbasetemp() / "simulated-kernels", arch) as running:
         yield running

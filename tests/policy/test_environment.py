@@ -7,7 +7,9 @@ import torch
 
 import attnkit
 from attnkit import NoBackendError, PolicyError
+from attnkit.dispatch import planner
 from attnkit.dispatch.decision import decide
+from attnkit.dispatch.device import describe_device
 from attnkit.dispatch.planner import device_of, plan_for
 from attnkit.policy import environment
 from attnkit.policy.environment import settings
@@ -53,7 +55,7 @@ def test_the_paged_switch_is_an_exception_to_the_general_one(toys, variables):
         ({"ATTNKIT_PREFETCH": "ture"}, "ATTNKIT_PREFETCH: .*Did you mean 'true'"),
         ({"ATTNKIT_BLOCK_M": "big"}, "ATTNKIT_BLOCK_M: 'big' is not a whole number"),
         ({"ATTNKIT_CHECK": "maybe"}, "ATTNKIT_CHECK"),
-        ({"ATTNKIT_EMULATE": "sm90"}, "ATTNKIT_EMULATE: .*gfx942"),
+        ({"ATTNKIT_EMULATE": "cpu"}, "ATTNKIT_EMULATE: .*gfx942"),
         ({"ATTNKIT_EMULATE": "gfx9*"}, "ATTNKIT_EMULATE: .*gfx942"),
         (
             {"FLASH_ATTENTION_force_blockm64": 1, "FLASH_ATTENTION_force_blockm128": 1},
@@ -137,3 +139,18 @@ def test_emulation_dispatches_cpu_tensors_as_on_that_chip(variables):
     variables(ATTNKIT_EMULATE="GFX942:xnack-")
     device = device_of(torch.device("cpu"))
     assert (device.arch, device.vendor, device.emulated) == ("gfx942", "amd", True)
+
+
+def test_a_hopper_stands_in_for_a_smaller_nvidia_chip(variables, monkeypatch):
+    cards = {"cuda:0": "sm90", "cuda:1": "sm86", "cpu": "cpu"}
+    monkeypatch.setattr(planner, "probe_device", lambda at: describe_device(cards[str(at)], 114))
+    variables(ATTNKIT_EMULATE="RTX4090")
+    device = device_of(torch.device("cuda:0"))
+    assert (device.arch, device.card, device.units) == ("sm89", "sm90", 114)
+    assert (device.shared_memory, device.emulated) == (99 * 1024, False)
+    assert device_of(torch.device("cpu")).arch == "cpu"
+    with pytest.raises(PolicyError, match="sm86 cannot stand in for sm89"):
+        device_of(torch.device("cuda:1"))
+    variables(ATTNKIT_EMULATE="sm100")
+    with pytest.raises(PolicyError, match="sm90 cannot stand in for sm100"):
+        device_of(torch.device("cuda:0"))

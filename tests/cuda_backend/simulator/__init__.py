@@ -1,4 +1,4 @@
-"""Runs the Hopper kernels' own source on the CPU, through the public calls.
+"""Runs the CUDA kernels' own source on the CPU, through the public calls.
 
 It checks their logic: indices, masks, schedules, barriers and the host's launch code. The headers
 in `twins/` stand in for the instruction wrappers, so it says nothing of the chip or of NVRTC.
@@ -23,14 +23,21 @@ import torch
 import attnkit
 from attnkit.backends.common.sources import read_sources
 from attnkit.backends.cuda import runtime
+from attnkit.backends.cuda.chips import target_of
 from attnkit.dispatch import planner
 from attnkit.dispatch.device import describe_device
 from attnkit.runtime import executor, prepared
 from attnkit.runtime.drivers import Driver, EntryPoints, address_of
 
 HERE = Path(__file__).parent
-# So few units make every block take several tiles.
-DEVICE = describe_device("sm90", 3, present=True, emulated=True)
+
+
+def simulated_device(arch):
+    """So few units make every block take several tiles."""
+    return describe_device(arch, 3, present=True, emulated=True)
+
+
+DEVICE = simulated_device("sm90")
 
 _FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 _FLAGS += [
@@ -49,7 +56,8 @@ class Simulator(Driver):
 
     stream = int
 
-    def __init__(self, folder):
+    def __init__(self, folder, device):
+        self.device = device
         self.edit = lambda path, text: text
         self.launches = []
         self._folder = folder
@@ -81,6 +89,7 @@ class Simulator(Driver):
         raise self._error
 
     def compile(self, program):
+        assert program.target == target_of(self.device)
         sources = {
             path: twin.read_text() if twin.exists() else _REGISTER_HINT.sub(";", text)
             for path, text in read_sources(program.path).items()
@@ -108,6 +117,7 @@ class Simulator(Driver):
         return str(library)
 
     def load(self, image, name, shared_bytes):
+        assert shared_bytes <= self.device.shared_memory
         function = address_of(ctypes.CDLL(image.decode())[f"run_{name}"])
         self._names[function] = name
         return function
@@ -146,13 +156,14 @@ class Simulator(Driver):
 
 
 @contextmanager
-def simulated(folder):
-    """Dispatches CPU tensors as on a Hopper card. Compiled kernels are kept in `folder`."""
-    simulator = Simulator(folder)
-    card = SimpleNamespace(multi_processor_count=DEVICE.units, L2_cache_size=1 << 18)
+def simulated(folder, arch="sm90"):
+    """Dispatches CPU tensors as on a card of `arch`. Compiled kernels are kept in `folder`."""
+    device = simulated_device(arch)
+    simulator = Simulator(folder, device)
+    card = SimpleNamespace(multi_processor_count=device.units, L2_cache_size=1 << 18)
     try:
         with (
-            mock.patch.object(planner, "probe_device", return_value=DEVICE),
+            mock.patch.object(planner, "probe_device", return_value=device),
             mock.patch.object(torch.cuda, "get_device_properties", return_value=card),
             mock.patch.object(prepared, "allocator", return_value=simulator.allocate),
             mock.patch.multiple(runtime, cuda_driver=lambda _: simulator, cubin=simulator.compile),

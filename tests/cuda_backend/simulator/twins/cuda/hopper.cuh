@@ -1,81 +1,17 @@
 // csrc/cuda/hopper.cuh for the CPU, after the PTX manual. A matmul reads shared memory only when it
 // is waited for, and a copy spoils its destination when it starts, so that early use shows.
 #pragma once
-#include "builtins.h"
-#include "common/platform.h"
-
-#define PARAMETER const
+#include "cuda/instructions.cuh"
 
 namespace attnkit {
 
-constexpr u32 kAllLanes = 0xffffffffu;
-constexpr int kGroupThreads = 128;
-
-struct Float16 {
-  static u32 round(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
-  static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
-  static float widen(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
-};
-
-struct BFloat16 {
-  static u32 round(float x) {
-    const u32 bits = __float_as_uint(x);
-    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  }
-  static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
-  static float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
-};
-
-template <bool kE5m2> struct Float8 {
-  static float value(u8 bits) {
-    if (kE5m2)
-      return Float16::widen(bits << 8);
-    const float size = (bits & 0x7f) == 0x7f ? __builtin_nanf("") : Float16::widen(bits % 128 << 7);
-    return bits & 0x80 ? -256 * size : 256 * size;
-  }
-  static uint2 widen(u32 bytes) {
-    return {Float16::pack(value(bytes), value(bytes >> 8)),
-            Float16::pack(value(bytes >> 16), value(bytes >> 24))};
-  }
-};
-using Float8E4m3 = Float8<false>;
-using Float8E5m2 = Float8<true>;
-
-inline int lane_index() { return threadIdx.x % 32; }
-inline u32 fresh_lane_index() { return lane_index(); }
-inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-inline u32 from_quad(u32 value, int quad) {
-  return __shfl_sync(kAllLanes, value, 4 * quad + lane_index() % 4);
-}
 inline bool elect_one() { return __syncwarp(), lane_index() == 0; }
 
-inline u32 shared_address(const void *pointer) {
-  return static_cast<const u8 *>(pointer) - machine::shared_memory + machine::kSharedBase;
-}
-template <class Layout> Layout &dynamic_shared() {
-  return *reinterpret_cast<Layout *>(machine::shared_at(machine::kSharedBase, sizeof(Layout)));
-}
-template <class Layout> Layout &held_dynamic_shared() { return dynamic_shared<Layout>(); }
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
 inline void fence_async_proxy() {}
-inline void allow_overlap() {}
-inline void wait_for_overlapped() {}
 template <int> void grow_registers() {}
 template <int> void shrink_registers() {}
-inline void named_barrier_wait(int id, int threads) { machine::barrier(id, threads, true); }
-inline bool named_barrier_any(int id, int threads, bool vote) {
-  static bool any[16];
-  any[id] |= vote;
-  named_barrier_wait(id, threads);
-  const bool result = any[id];
-  named_barrier_wait(id, threads);
-  any[id] = false;
-  named_barrier_wait(id, threads);
-  return result;
-}
-inline void named_barrier_arrive(int id, int threads) { machine::barrier(id, threads, false); }
-
 struct alignas(8) Barrier {
   u8 phase;
   u32 arrivals : 12, missing : 12;
@@ -153,16 +89,6 @@ inline void atomic_add(float4 *sum, float4 x) {
   *sum = {sum->x + x.x, sum->y + x.y, sum->z + x.z, sum->w + x.w};
 }
 
-// Lanes 8i to 8i + 7 name the rows of matrix i. Each lane holds one word of each matrix.
-inline u32 &matrix_word(machine::Lanes<u32> rows, int matrix) {
-  const u32 row = rows[matrix * 8 + lane_index() / 4];
-  return reinterpret_cast<u32 *>(machine::shared_at(row, 16))[lane_index() % 4];
-}
-inline void load_matrices(u32 (&x)[4], u32 address) {
-  const auto rows = machine::all_lanes(address);
-  for (int i = 0; i < 4; ++i)
-    x[i] = matrix_word(rows, i);
-}
 inline void store_matrices(u32 address, const u32 (&x)[4]) {
   const auto rows = machine::all_lanes(address);
   for (int i = 0; i < 4; ++i)
