@@ -6,14 +6,7 @@ rules:
     set: {block_m: 64, block_n: 64}
 
   - name: 64-row tiles for more than 16 query heads to a KV head, so that its pages are read once
-    when:
-      backend: cuda
-      op: paged
-      q_len: {max: 32}
-      any:
-        - {kv_heads: 1, heads: {above: 16}}
-        - {kv_heads: {max: 2}, heads: {above: 32}}
-        - {kv_heads: {max: 4}, heads: {above: 64}}
+    when: {backend: cuda, op: paged, q_len: {max: 32}, group_size: {above: 16}}
     set: {block_m: 64, block_n: 64}
 
   - name: 32 keys a step for a score function with wide values, to leave it registers
@@ -23,6 +16,16 @@ rules:
   - name: 64 keys a step for a score function, to leave it registers
     when: {backend: cuda, op: paged, has: score_mod, q_len: {above: 2}}
     set: {block_n: 64}
+
+  - name: 64-row tiles for draft tokens that overflow 16 rows, so that their pages are read once
+    when:
+      backend: cuda
+      op: paged
+      any:
+        - {q_len: 2, group_size: {above: 8}, lacks: score_mod}
+        - {q_len: 3, group_size: {above: 5}}
+        - {q_len: 4, group_size: {above: 4}}
+    set: {block_m: 64, block_n: 64}
 
   - name: a launch of their own for the decodes in a batch with prefills, where one may be long
     when: {backend: cuda, op: paged, has: varlen, batch: {min: 2}, q_len: {above: 32}, kv_len: {above: 8192}}

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from typing_extensions import Self
 
 import attnkit
-from attnkit.bench import peers
+from attnkit.bench import peers, vllm_kernels
 from attnkit.bench.contestants import DeclinedError, call_options, describe_choice, is_ours
 from attnkit.bench.workload import (
     Entrants,
@@ -27,10 +27,10 @@ from attnkit.bench.workload import (
 _SAMPLED_SEQUENCES = 6
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
 _LATENT_DIM, _MLA_DIM = 512, 576
-_MLA_SCALE = 192**-0.5
+MLA_SCALE = 192**-0.5
 
 
-class _Pages:
+class Pages:
     """A block table that scatters sequences of the given lengths over a pool."""
 
     def __init__(self, lengths: list[int], size: int, random: Random) -> None:
@@ -45,7 +45,8 @@ class _Pages:
         """An even batch's cache as `(B, Hk, L, D)`, stored token-major."""
         return pool[self.table].flatten(1, 2)[:, : self.lengths[0]].transpose(1, 2)
 
-    def _sequence(self, pool: Tensor, index: int) -> Tensor:
+    def sequence(self, pool: Tensor, index: int) -> Tensor:
+        """One sequence's keys or values, as float64 `(1, Hk, L, D)`."""
         # Bytes, because not every build can index FP8.
         pages = pool.view(torch.uint8)[self.table[index, : self.counts[index]]].view(pool.dtype)
         return pages.flatten(0, 1)[None, : self.lengths[index]].transpose(1, 2).double()
@@ -57,7 +58,7 @@ class _Pages:
             keys = torch.arange(self.lengths[index], device=q.device)
             bias = hiding(keys <= keys[-q.shape[1] :, None])
             rows = q[index, None].transpose(1, 2).double()
-            cache = self._sequence(k, index), self._sequence(v, index)
+            cache = self.sequence(k, index), self.sequence(v, index)
             outs.append(exact_rows(rows, *cache, bias, scale))
         return torch.cat(outs).transpose(1, 2)
 
@@ -94,7 +95,7 @@ class Decode(Workload):
     def prepare(self, device: torch.device) -> Entrants:
         random = Random(device)
         lengths = [self.longest or self.length] + [self.length] * (self.batch - 1)
-        pages = _Pages(lengths, 16, random)
+        pages = Pages(lengths, 16, random)
         q = random.normal(self.batch, 1, _HEADS, _HEAD_DIM)
         k, v = (random.normal(sum(pages.counts), pages.size, _KV_HEADS, _HEAD_DIM) for _ in "kv")
         if self.fp8:
@@ -149,10 +150,10 @@ class MlaDecode(Workload):
 
     def prepare(self, device: torch.device) -> Entrants:
         random = Random(device)
-        pages = _Pages([self.length] * self.batch, 64, random)
+        pages = Pages([self.length] * self.batch, 64, random)
         q = random.normal(self.batch, self.tokens, self.heads, _MLA_DIM)
         cache = random.normal(sum(pages.counts), pages.size, 1, _MLA_DIM)
-        exact = pages.exact(q, cache, cache[..., :_LATENT_DIM], _MLA_SCALE)
+        exact = pages.exact(q, cache, cache[..., :_LATENT_DIM], MLA_SCALE)
         flops = 2 * self.tokens * self.heads * (_MLA_DIM + _LATENT_DIM)
         work = self.batch * self.length * (flops if self.compute_bound else _MLA_DIM * q.itemsize)
 
@@ -160,11 +161,15 @@ class MlaDecode(Workload):
             if is_ours(name):
                 arguments = (q, cache, pages.table, pages.kv_lengths)
                 options: dict[str, Any] = dict(
-                    call_options(name), scale=_MLA_SCALE, max_seqlen_k=self.length
+                    call_options(name), scale=MLA_SCALE, max_seqlen_k=self.length
                 )
                 note = describe_choice(*arguments, op="mla_decode", **options)
                 step = partial(attnkit.mla_decode, *arguments, **options)
                 return pages.entry(step, exact, work, note)
+            if name == "flashmla":
+                tables = pages.table, pages.kv_lengths
+                decode = vllm_kernels.dense_mla(q, cache, *tables, MLA_SCALE, causal=True)
+                return pages.entry(lambda: decode()[0], exact, work, "")
             if name == "matmuls":
                 step = partial(_two_matmuls, q, pages.contiguous(cache)[:, 0])
                 return pages.entry(step, exact, work, "contiguous")
@@ -179,7 +184,7 @@ class MlaDecode(Workload):
 
 def _two_matmuls(q: Tensor, cache: Tensor) -> Tensor:
     batch, tokens, heads, _ = q.shape
-    scores = (q.flatten(1, 2) * _MLA_SCALE) @ cache.mT
+    scores = (q.flatten(1, 2) * MLA_SCALE) @ cache.mT
     for token in range(tokens - 1):
         scores[:, token * heads : (token + 1) * heads, token + 1 - tokens :].fill_(-math.inf)
     return (scores.softmax(-1) @ cache[..., :_LATENT_DIM]).view(batch, tokens, heads, -1)

@@ -83,9 +83,11 @@ def _target(row: RowResult) -> str:
 
 def _means(group: GroupResult) -> list[str]:
     rows = len(group.rows)
-    if rows < 2 or len({(row.peers, row.target) for row in group.rows}) > 1:
+    alike = len({(row.peers, row.target) for row in group.rows}) == 1
+    if rows < 2 or not (alike or group.mean_target):
         return []
-    names = PEERS | ({"target": "the faster peer"} if len(group.rows[0].peers) > 1 else {})
+    several = len({peer for row in group.rows for peer in row.peers}) > 1
+    names = PEERS | ({"target": "the faster peer"} if several else {})
     notes = []
     for name, means in group.means().items():
         parts = [

@@ -8,6 +8,7 @@ from typing import Any
 from attnkit.bench.contestants import DEFAULT_POLICY, OWN_KERNELS
 from attnkit.bench.decode import Decode, MlaDecode
 from attnkit.bench.dense import CallOverhead, Dense
+from attnkit.bench.engines import Batch, Requests, SparseMla
 from attnkit.bench.everyday import LAYERS, GrowingKeys
 from attnkit.bench.functions import Functions
 from attnkit.bench.host_time import Append, HostTime
@@ -142,7 +143,7 @@ _OPTIONS = (Functions(causal=True, softcap=_SOFTCAP), Functions(causal=True, ali
 _MILLION = Functions(length=2**20, heads=2, kv_heads=2, head_dim=64)
 
 
-def _with_functions(title: str, rows: Iterable[Row], mean_target: float | None = None) -> Group:
+def _compiled_together(title: str, rows: Iterable[Row], mean_target: float | None = None) -> Group:
     return Group(title, tuple(rows), mean_target, each_backend=False, compiles_ahead=True)
 
 
@@ -151,29 +152,80 @@ def _both_passes(calls: Iterable[Dense], peers: tuple[str, ...], target: float) 
 
 
 _FUNCTIONS = {
-    "functions-blocks": _with_functions(
+    "functions-blocks": _compiled_together(
         "The same BlockMask as FlexAttention",
         _both_passes((replace(call, as_blocks=True) for call in _SPARSE), _FLEX, 1.05),
         mean_target=1.2,
     ),
-    "functions-table": _with_functions(
+    "functions-table": _compiled_together(
         "A table of biases",
         (
             *_both_passes([_TABLE], ("flex",), 3),
             Row(replace(_TABLE, table="learned", train=True), ("flex",), 2),
         ),
     ),
-    "functions-bare": _with_functions(
+    "functions-bare": _compiled_together(
         "A bare mask function, finding its tiles included",
         _both_passes(_SPARSE, ("own-blocks",), 0.9),
     ),
-    "functions-options": _with_functions(
+    "functions-options": _compiled_together(
         "Softcap and ALiBi as functions", _both_passes(_OPTIONS, ("own-arguments",), 0.9)
     ),
     "functions-memory": Group(
         "Memory for a mask function over a million tokens",
         tuple(Row(Memory(replace(_MILLION, pattern=p)), (), 1024) for p in ("window", "chunks")),
         each_backend=False,
+    ),
+}
+
+
+def _against_fa3(target: float, *requests: Requests, **model: Any) -> Row:
+    return Row(Batch(requests, **model), ("vllm-fa3", "vllm-fa3-unsplit"), target)
+
+
+_LONG_AMONG_SHORT = Requests(119, 1, 200, 2000), Requests(1, 1, 100_000), Requests(1, 256, 2048)
+_CHUNK_AMONG_DECODES = Requests(64, 1, 500, 4000), Requests(1, 2048, 6144)
+_PROMPT, _CHUNK = Requests(1, 8192, 8192), Requests(1, 2048, 30_000)
+_GPT_OSS: dict[str, Any] = {"heads": 64, "head_dim": 64}
+_GEMMA: dict[str, Any] = {"heads": 16, "head_dim": 256}
+_QWEN: dict[str, Any] = {"heads": 28, "kv_heads": 4}
+_ENGINE_BATCHES = (
+    _against_fa3(1, *_LONG_AMONG_SHORT),
+    _against_fa3(0.97, *_CHUNK_AMONG_DECODES, **_QWEN),
+    _against_fa3(1, Requests(64, 4, 1000, 4000), heads=64),
+    _against_fa3(1, _CHUNK, fp8="pages"),
+    _against_fa3(1, _CHUNK, fp8="pages and queries"),
+    _against_fa3(1.08, _PROMPT),
+    _against_fa3(1.08, _PROMPT, **_GPT_OSS),
+    _against_fa3(1.08, _PROMPT, **_GPT_OSS, window=128, sinks=True),
+    _against_fa3(0.97, Requests(1, 4096, 4096), **_GEMMA, window=1024),
+    _against_fa3(0.97, Requests(16, 512, 512)),
+    _against_fa3(1, Requests(1, 1, 4096)),
+    _against_fa3(1, Requests(32, 1, 200, 8000), heads=8, kv_heads=1),
+    _against_fa3(0.97, Requests(64, 1, 4096)),
+    _against_fa3(0.97, Requests(256, 1, 200, 2000)),
+    _against_fa3(0.97, Requests(128, 1, 500, 8000), fp8="pages and queries"),
+    _against_fa3(0.97, Requests(128, 1, 500, 4000), **_GPT_OSS, window=128, sinks=True),
+    _against_fa3(0.97, Requests(32, 1, 2000, 8000), **_GEMMA, window=4096, softcap=_SOFTCAP),
+    _against_fa3(0.97, Requests(64, 1, 1000, 16_000), heads=64, kv_heads=4),
+    _against_fa3(0.97, Requests(32, 1, 200, 4000), kv_heads=32, head_dim=96),
+    Row(MlaDecode(128, batch=64, compute_bound=True), ("flashmla",), 1),
+    Row(MlaDecode(16, tokens=2), ("flashmla",), 0.97),
+    Row(SparseMla(1024, 2048, 32768), ("flashmla",), 1.05),
+    Row(SparseMla(128, 2048, 262144, token_bytes=656), ("flashmla",), 1),
+    Row(SparseMla(128, 1024, 262144, heads=64, token_bytes=584), ("flashmla",), 1),
+)
+_WIDE_HEADS = Batch((Requests(64, 1, 4096),), heads=16, kv_heads=2, head_dim=512)
+_ENGINES = {
+    "engines": _compiled_together("What an engine sends", _ENGINE_BATCHES, mean_target=1.12),
+    "engines-own": _compiled_together(
+        "What an engine sends, against attnkit itself",
+        (
+            Row(Batch(_LONG_AMONG_SHORT), ("own-split",), 1),
+            Row(Batch(_CHUNK_AMONG_DECODES, **_QWEN), ("own-split",), 1),
+            # Its 1 GiB of pages at 3.8 TB/s, which is for an H200.
+            Row(_WIDE_HEADS, (), 283),
+        ),
     ),
 }
 SUITES = {"everyday": list(_EVERYDAY), "functions": list(_FUNCTIONS)}
@@ -266,6 +318,7 @@ GROUPS = {
     ),
     **_EVERYDAY,
     **_FUNCTIONS,
+    **_ENGINES,
 }
 
 _SIZE = r"([1-9]\d*)"

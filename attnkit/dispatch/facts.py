@@ -22,6 +22,7 @@ def facts_of(problem: Problem) -> Facts:
         },
         "vendor": problem.device.vendor,
         "arch": problem.device.arch,
+        "group_size": problem.heads // max(problem.kv_heads, 1),
         "tiles_per_unit": problem.tiles_per_unit,
         "features": problem.features,
         **library_versions(),

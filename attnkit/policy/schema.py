@@ -114,6 +114,7 @@ class Vocabulary:
             "batch": Fact(Integer(), "Sequences in the call."),
             "heads": Fact(Integer(), "Query heads."),
             "kv_heads": Fact(Integer(), "Key and value heads."),
+            "group_size": Fact(Integer(), "Query heads for each KV head."),
             "q_len": Fact(Integer(), "Queries in a sequence." + bound),
             "kv_len": Fact(Integer(), "Keys in a sequence." + bound),
             "head_dim": Fact(Integer(), "Channels of a query or key."),

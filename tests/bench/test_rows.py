@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit.bench import peers, worker
+from attnkit.bench import peers, vllm_kernels, worker
 from attnkit.bench.contestants import DeclinedError
 from attnkit.bench.dense import Dense
 from attnkit.bench.request import Finished, Request
@@ -27,7 +27,7 @@ def run(*selectors, **options):
 def test_every_row_runs_and_is_right(group):
     # FlexAttention is left out: compiling it takes minutes.
     rivals = "torch", "matmuls", "cublas", "own-causal", "own-varlen", "own-bf16", "own-even"
-    rivals += ("own-native", "fa2", "own-blocks", "own-arguments")
+    rivals += ("own-native", "fa2", "own-blocks", "own-arguments", "own-split")
     rows = run(group, contestants=("attnkit", *rivals), warm=True)
     assert len(rows) == len(GROUPS[group].rows)
     for row in rows:
@@ -144,6 +144,17 @@ def test_what_fa3_was_built_without_is_declined(monkeypatch, message, raised):
     monkeypatch.setitem(sys.modules, "fa3_fwd_interface", module)
     with pytest.raises(raised, match=message):
         peers.fa3()(*torch.zeros(3, 1, 1, 1, 8))
+
+
+@pytest.mark.parametrize("row", ["engines.11", "engines.21", "engines.22", "engines.23"])
+def test_without_vllm_s_kernels_only_their_cells_are_empty(monkeypatch, row):
+    monkeypatch.setattr(vllm_kernels, "find_spec", lambda name: None)
+    monkeypatch.setattr(vllm_kernels, "_operators", vllm_kernels._operators.__wrapped__)
+    (found,) = run(row, warm=True)
+    assert found.outcomes["attnkit"].status == "ok"
+    assert {found.outcomes[peer].note for peer in found.peers} == {
+        "needs the package vllm, built for CUDA"
+    }
 
 
 def test_a_shape_reads_as_its_label():

@@ -92,6 +92,9 @@ def test_the_default_variant_compiles_cleanly(problem):
     [
         (paged(1), 16, "stream_k"),
         (paged(1, kv_heads=1), 64, "stream_k"),
+        (paged(4), 16, "stream_k"),
+        (paged(4, heads=64), 64, "stream_k"),
+        (paged(2, heads=64), 16, "stream_k"),
         (paged(4096), 128, "tiles"),
         (paged(256, features="causal varlen", batch=121, kv_len=10**5), 128, "mixed"),
         (paged(1, features="batch_invariant"), 64, "tiles"),
