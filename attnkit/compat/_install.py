@@ -4,8 +4,9 @@ import re
 import sys
 from collections.abc import Iterator
 from importlib import import_module, metadata
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from attnkit.errors import AttnkitError
@@ -32,13 +33,13 @@ def install() -> None:
 
     Call it before importing the libraries that look for them.
     """
-    if _is_foreign("flash_attn", _TWO):
+    if "flash_attn" not in _Finder.served and _is_foreign("flash_attn"):
         raise AttnkitError("flash_attn is already imported; call install() before its first import")
     for distribution, modules in _DISTRIBUTIONS.items():
-        if distribution in _Finder.served or any(_is_foreign(*pair) for pair in modules.items()):
+        if distribution in _Finder.served or any(map(_is_foreign, modules)):
             continue
         for name, ours in modules.items():
-            _alias(name, ours)
+            _alias(name, import_module(ours))
         _Finder.served.append(distribution)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
@@ -51,18 +52,40 @@ def install() -> None:
             value.update(metadata.packages_distributions())
 
 
-def _is_foreign(name: str, ours: str) -> bool:
-    return getattr(sys.modules.get(name), "__name__", ours) != ours
+def _is_foreign(name: str) -> bool:
+    """Whether another module has this name already.
+
+    A namespace package does not count, since it holds no code. FlashAttention-4 alone makes
+    `flash_attn` one.
+    """
+    if (module := sys.modules.get(name)) is None:
+        return False
+    return not hasattr(module, "__path__") or getattr(module, "__file__", None) is not None
 
 
-def _alias(name: str, ours: str) -> None:
-    module, parent = import_module(ours), name.rpartition(".")[0]
-    if hasattr(module, "__path__"):
-        # What else an installed package of that name holds, such as its losses, stays importable.
-        places = sys.modules[parent].__path__[1:] if parent else None
-        real = PathFinder.find_spec(name, places)
-        module.__path__.extend((real and real.submodule_search_locations) or ())
+def _alias(name: str, ours: ModuleType) -> None:
+    module = _package(name, ours) if hasattr(ours, "__path__") else ours
     sys.modules[name] = module
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+
+
+def _package(name: str, ours: ModuleType) -> ModuleType:
+    """A package with the contents of ours, in which the real one's other modules stay importable.
+
+    It cannot be ours itself: `import flash_attn.cute.utils as utils`, inside `flash_attn.cute`,
+    finds its way by the package's `__name__`.
+    """
+    parent = name.rpartition(".")[0]
+    real = PathFinder.find_spec(name, sys.modules[parent].__path__ if parent else None)
+    package = sys.modules.get(name) or ModuleType(name)
+    places = getattr(package, "__path__", real and real.submodule_search_locations)
+    spec = ModuleSpec(name, None, origin=ours.__file__)
+    spec.submodule_search_locations = list(places or ())
+    own = {"__name__": name, "__package__": name, "__spec__": spec, "__loader__": None}
+    vars(package).update(vars(ours) | own, __path__=spec.submodule_search_locations)
+    return package
 
 
 class _Distribution(metadata.Distribution):

@@ -35,6 +35,7 @@ assert importlib.util.find_spec("flash_attn") and not importlib.util.find_spec("
 # The rest of a package that is really installed.
 from flash_attn.losses import loss
 from flash_attn.ops.triton.layer_norm import norm
+from flash_attn.cute import utils
 
 import transformers
 
@@ -64,7 +65,12 @@ for name in ["flash", "flash_varlen", "_flash_varlen_3"] + ["_flash_3"] * gpu:
     with diffusers.attention_backend(name):
         torch.testing.assert_close(attend(q, k, v), attend(q, k, v, backend="native"))
 """
-INSTALLED = {
+# FlashAttention-4 adds this folder, and no `flash_attn/__init__.py`.
+FOUR = {
+    "flash_attn/cute/__init__.py": "import flash_attn.cute.utils as utils",
+    "flash_attn/cute/utils.py": "",
+}
+INSTALLED = FOUR | {
     "einops.py": 'rearrange = "einops\'"',
     "flash_attn/__init__.py": "raise ImportError('undefined symbol')",
     "flash_attn-2.5.dist-info/METADATA": "Name: flash_attn\nVersion: 2.5",
@@ -75,17 +81,31 @@ INSTALLED = {
 }
 
 
-def test_libraries_find_what_they_import_and_run_on_it(tmp_path):
-    for name, text in INSTALLED.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+def run_beside(files, program, folder):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(text)
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
-    manual = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
-    (example,) = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
-    command = [sys.executable, "-c", PROGRAM.replace("MANUAL", example)]
+    command = [sys.executable, "-c", program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_libraries_find_what_they_import_and_run_on_it(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
+    (example,) = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
+    run_beside(INSTALLED, PROGRAM.replace("MANUAL", example), tmp_path)
+
+
+def test_flash_attention_4_may_be_imported_first(tmp_path):
+    program = """
+import flash_attn.cute as four, attnkit.compat.flash_attn as ours
+ours.install()
+import flash_attn.bert_padding
+assert flash_attn.cute is four and flash_attn.flash_attn_func is ours.flash_attn_func
+"""
+    run_beside(FOUR, program, tmp_path)
 
 
 def test_an_imported_flash_attn_is_not_replaced(monkeypatch):
