@@ -65,7 +65,8 @@ class Recorder:
         if kind in self._seen:
             return
         self._seen.add(kind)
-        fields = asdict(replace(problem, program=None)) | {"features": sorted(problem.features)}
+        fields = asdict(replace(problem, program=None))
+        fields["features"] = sorted(problem.features)
         del fields["program"], fields["device"]["stand_in"]
         fields |= {} if problem.program is None else {"program": problem.program.text}
         # A caller's bound on the lengths may be 0 or enormous, but no problem is.
