@@ -130,6 +130,16 @@ class BackwardCall:
         deciding = batch * heads * min(rows, self.forward.k.shape[2])
         return deciding <= 64 and self.out.itemsize == 2 and self.has_all_keys
 
+    @property
+    def needs_lse_remainder(self) -> bool:
+        """Whether a row with a large LSE must have its weights added up again, and divided by that.
+
+        A score function often hides with a number such as -1e9. In a row that it hides wholly, the
+        LSE is then too coarse to hold the number of keys.
+        """
+        functions = self.forward.functions
+        return functions is not None and functions.program.score is not None and self.has_all_keys
+
 
 @dataclass(kw_only=True, slots=True)
 class Gradients:

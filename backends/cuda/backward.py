@@ -19,7 +19,12 @@ from attnkit.backends.cuda.arguments import (
     tensor_map,
     tile_count,
 )
-from attnkit.backends.cuda.backward_passes import PassShape, delta_shape, pass_shapes
+from attnkit.backends.cuda.backward_passes import (
+    PassShape,
+    delta_shape,
+    pass_shapes,
+    remainder_shape,
+)
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.loads import group_shares
 from attnkit.backends.cuda.passes import CHUNK, Pass, padded_dims, slice_width
@@ -77,6 +82,9 @@ class Backward(PreparingKernel):
         self._prepare = Function(rows, "attnkit_backward_prepare")
         self._finish = Function(rows, "attnkit_backward_finish")
         functions = [function for run, _ in self._passes for function in run.functions]
+        if "score_mod" in features:
+            self._remainder_pass = self._pass(remainder_shape(problem), extra_gradients=False)
+            functions += self._remainder_pass.functions
         compile_all(*functions, self._prepare, self._finish)
 
     def _pass(self, shape: PassShape, extra_gradients: bool) -> Pass:
@@ -94,6 +102,7 @@ class Backward(PreparingKernel):
                 "extra_gradients": extra_gradients,
                 "fused": shape.fused,
                 "deltas": shape.deltas,
+                "remainders": shape.remainders,
                 "head_slice": head_slice,
                 "value_slice": value_slice,
                 "staged_sums": shape.staged_sums,
@@ -159,6 +168,8 @@ class Backward(PreparingKernel):
         if backward.needs_exact_delta:
             # Rows of no width leave the deltas to a pass of their own.
             runs, out_rows = [(self._delta_pass, 1), *runs], ROWS.zeros
+        if backward.needs_lse_remainder:
+            runs = [(self._remainder_pass, 1), *runs]
         terms = out_rows, pack_rows(steps, backward.d_out), pointer(steps.pointer(backward.d_lse))
         self._prepare.launch(steps, row_blocks, 4 * granule, shape, scratch, *terms, mask_gradient)
         for run, slices in runs:
@@ -172,7 +183,7 @@ class Backward(PreparingKernel):
             mask_tiles = run.scan_mask(steps, call)
             # Only the first gradients wait for the row terms. The others take the units that are
             # left idle, unless a scan comes between.
-            leads = run is runs[0][0] or run is self._passes[0][0]
+            leads = all(run is not later for later, _ in self._passes[1:])
             for index in range(slices):
                 run.function.launch(
                     steps,

@@ -41,6 +41,8 @@ class PassShape:
     producer_registers: int
     deltas: bool = False
     """Whether it gives exact deltas in place of dQ."""
+    remainders: bool = False
+    """Whether it gives what a large LSE has rounded away, in place of dQ."""
 
     @property
     def matmuls(self) -> int:
@@ -134,6 +136,11 @@ def delta_shape(problem: Problem) -> PassShape:
     shape = _shape(problem, GROUP_ROWS, _WIDTHS[-1], False, "q")
     assert shape
     return replace(shape, deltas=True)
+
+
+def remainder_shape(problem: Problem) -> PassShape:
+    """The pass for `BackwardCall.needs_lse_remainder`, which has no use for dP."""
+    return replace(delta_shape(problem), deltas=False, remainders=True, score_gradient=False)
 
 
 def variants(problem: Problem) -> list[Knobs]:

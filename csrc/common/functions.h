@@ -48,15 +48,6 @@ struct GradientRun {
   }
 };
 
-template <class To, class From> DEVICE To from_bits(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  union {
-    From from;
-    To to;
-  } both{from};
-  return both.to;
-}
-
 struct StoredFloat16 {
   u16 bits;
 };

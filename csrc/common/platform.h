@@ -25,6 +25,15 @@ template <class T> DEVICE constexpr T clamp(T x, T low, T high) {
 }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+template <class To, class From> DEVICE To from_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  union {
+    From from;
+    To to;
+  } both{from};
+  return both.to;
+}
+
 #ifdef __CUDACC__
 
 DEVICE float infinity() { return __int_as_float(0x7f800000); }

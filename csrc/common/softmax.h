@@ -12,6 +12,14 @@ constexpr float kLargeScore = 700.0f;
 DEVICE bool is_large(float score) { return fast_abs(score) > kLargeScore; }
 DEVICE float exp_difference(float score, float max) { return fast_exp2((score - max) * kLog2E); }
 
+// A large LSE has rounded the logarithm of the row's sum away: at -1e9 each of n equal scores would
+// get a weight of 1, not 1 / n. From the `total` of such weights, this gives what is left to
+// subtract from their logarithms, in base 2.
+DEVICE float lse_remainder(float total, float lse, float sink) {
+  total += sink == -infinity() ? 0.0f : exp_difference(lesser(sink, lse), lse);
+  return total > 0.0f ? fast_log2(total) : 0.0f;
+}
+
 struct RowResult {
   float factor; // turns the accumulated values into the output
   // Parts of a row are merged by these two. A large LSE is too coarse to hold the sum.

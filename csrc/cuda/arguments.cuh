@@ -100,9 +100,12 @@ template <int kColumns> using MaskWord = typename MaskWordOf<kColumns <= 64>::Ty
 
 // What the backward pass keeps for two neighbouring rows.
 struct alignas(16) RowPair {
-  // A large LSE would lose bits in base 2. This marks all rows of its granule, and subtracts
-  // nothing.
-  static constexpr float kLargeLse = 0x1p-100f;
+  // A large LSE would lose bits in base 2, so kernels subtract it as the forward pass gave it. The
+  // lowest bit of `lse` marks all rows of such a granule, and `lse` is what remains to subtract.
+  DEVICE static float marked(float lse, bool mark) {
+    return from_bits<float>(from_bits<u32>(lse) & ~1u | mark);
+  }
+  DEVICE static bool is_marked(float lse) { return from_bits<u32>(lse) & 1; }
 
   float lse[2];   // in base 2, and +inf for a row that is empty or absent
   float delta[2]; // sum(out * d_out) - d_lse

@@ -6,6 +6,7 @@
 //
 // "Head" tiles (Q, K) have kHeadDim columns and "value" tiles (V, dO) have kValueDim.
 // With kDeltas, a block that owns queries adds each row's sum of P dP to its delta in place of dQ.
+// With kRemainders, it finds the `lse_remainder` of rows with a large LSE, and skips other tiles.
 // Registers hold kHeadSlice or kValueSlice columns of a gradient: a wider one takes two launches.
 #include "cuda/query_gradient.cuh"
 #include "cuda/tile_gradients.cuh"
@@ -63,6 +64,8 @@ public:
     // A block that owns keys serves several query heads: a whole group, or a share of one.
     const int heads = u32(in_.shape.heads) / in_.schedule.heads_per_batch;
     for_each_work(in_.shape, in_.schedule, [&](Work &found) {
+      if (Config::kRemainders && !has_marked_rows(found, in_.shape, in_.scratch))
+        return;
       const int first_head = found.head * heads, kv_head = u32(first_head) / in_.shape.group;
 #pragma unroll 1
       for (int head = first_head; head < first_head + heads; ++head)
@@ -163,6 +166,10 @@ private:
       step<Config::kFused>(work);
     if constexpr (Config::kDeltas)
       add_deltas(work);
+    if constexpr (Config::kRemainders)
+      FOR_UNROLLED (half, 2)
+        store_remainder(work, in_.shape, in_.scratch, in_.scoring, own_row(work, half),
+                        d_head_.at(half, 0));
     if constexpr (Config::kFused) {
       SumBlock partial;
       fused_.wait();
@@ -208,6 +215,8 @@ private:
       capped = scores;
     if constexpr (!kSlopeFirst)
       recompute_weights(tile, rows_, has_large_lse, lse, scores);
+    if constexpr (Config::kRemainders)
+      return add_up_rows(scores);
     if constexpr (kScore) {
       finish_matmuls<0>(d_scores);
       centre_gradients(
@@ -222,11 +231,8 @@ private:
         FOR_EACH_SCORE (half, slot)
           d_scores.at(half, slot) = times_or_zero(scores.at(half, slot), d_scores.at(half, slot));
       }
-      if constexpr (Config::kDeltas) {
-        FOR_EACH_SCORE (half, slot)
-          d_head_.at(half, 0) += d_scores.at(half, slot);
-        return release_stage();
-      }
+      if constexpr (Config::kDeltas)
+        return add_up_rows(d_scores);
       if (!Hook::kScore && adds_extra_gradients)
         add_mask_gradient(tile, in_.d_mask, d_scores);
       if constexpr (Hook::kScore && Config::kExtraGradients)
@@ -269,6 +275,13 @@ private:
       d_head_.pin();
     if constexpr (kValue)
       d_value_.pin();
+    release_stage();
+  }
+
+  // Ends a step of a pass that gives one sum for each row.
+  DEVICE void add_up_rows(ScoreTile &terms) {
+    FOR_EACH_SCORE (half, slot)
+      d_head_.at(half, 0) += terms.at(half, slot);
     release_stage();
   }
 

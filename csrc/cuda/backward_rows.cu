@@ -82,7 +82,8 @@ extern "C" __global__ __launch_bounds__(768) void attnkit_backward_prepare(Shape
   const i64 first = work.scratch_row(shape, scratch, work.head) + work.first;
   if (threadIdx.x % 4 == 0) {
     RowPair &pair = scratch.pairs[first / 2 + threadIdx.x / 8];
-    pair.lse[row % 2] = marked ? RowPair::kLargeLse : empty ? infinity() : row_lse * kLog2E;
+    const float lse_log2 = empty ? infinity() : row_lse * kLog2E;
+    pair.lse[row % 2] = RowPair::marked(marked ? 0.0f : lse_log2, marked);
     pair.delta[row % 2] = empty ? 0.0f : delta - (d_lse ? d_lse[index] : 0.0f);
   }
   if (scratch.d_query) {

@@ -19,7 +19,7 @@ struct RowTerms {
 
   // All of a granule's rows are marked or none, and streamed tiles lie within a granule.
   DEVICE bool is_marked(int half) const {
-    return (Config::kOwnsKeys ? streamed[0].lse[0] : own.lse[half]) == RowPair::kLargeLse;
+    return RowPair::is_marked(Config::kOwnsKeys ? streamed[0].lse[0] : own.lse[half]);
   }
   DEVICE bool has_large_lse() const {
     return Config::kOwnsKeys ? is_marked(0) : __any_sync(kAllLanes, is_marked(0) | is_marked(1));
@@ -49,6 +49,29 @@ DEVICE void subtract_large_lse(const TileScores &tile, const RowTerms &rows, con
     if (Config::kOwnsKeys || rows.is_marked(half))
       scores.at(half, slot) = bounded * tile.from_score();
   }
+}
+
+// Whether a block's own queries have a row that is marked. A whole warp calls this.
+DEVICE bool has_marked_rows(const Work &work, const Shape &shape, const RowScratch &scratch) {
+  const i64 start = work.scratch_row(shape, scratch, work.head);
+  const int end = lesser(work.first + Config::kOwnRows, work.band.q_len);
+  bool marked = false;
+  for (int row = work.first + 2 * lane_index(); row < end; row += 64)
+    marked |= RowPair::is_marked(scratch.pairs[u64(start + row) / 2].lse[0]);
+  return __any_sync(kAllLanes, marked);
+}
+
+// `sum` is the thread's share of the weights of `row`.
+DEVICE void store_remainder(const Work &work, const Shape &shape, const RowScratch &scratch,
+                            const Scoring &scoring, int row, float sum) {
+  const float total = quad_sum(sum);
+  if (row >= work.band.q_len || threadIdx.x % 4)
+    return;
+  const float lse = scratch.lse[work.lse_row(shape, work.head) + row];
+  const float sink = scoring.sinks ? scoring.sinks[work.head] : -infinity();
+  RowPair &pair = scratch.pairs[u64(work.scratch_row(shape, scratch, work.head) + row) / 2];
+  if (is_large(lse) && lse != -infinity())
+    pair.lse[row % 2] = RowPair::marked(lse_remainder(total, lse, sink), true);
 }
 
 // Turns capped scores into the weights before dropout. If the tile `has_large_lse`, `lse()` is

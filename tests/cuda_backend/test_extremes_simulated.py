@@ -26,6 +26,11 @@ def test_mla_decode(simulator):
     extremes.check_latent(backend="cuda", knobs={"kv_splits": 3})
 
 
+@pytest.mark.parametrize("name", ["few-rows", "sinks"])
+def test_rows_that_a_score_function_hides_with_a_number(simulator, name):
+    extremes.check_rows_hidden_by_a_number(name, backend="cuda")
+
+
 def test_huge_sinks(simulator):
     extremes.check_huge_sinks(backend="cuda")
 

@@ -47,6 +47,14 @@ def test_mla_decode():
         extremes.check_latent(backend="hip", knobs={"kv_splits": 3})
 
 
+@pytest.mark.parametrize(
+    ("name", "arch"), [("few-rows", "gfx90a"), ("sinks", "gfx942"), ("masked", "gfx936")]
+)
+def test_rows_that_a_score_function_hides_with_a_number(name, arch):
+    with emulating(arch):
+        extremes.check_rows_hidden_by_a_number(name, backend="hip")
+
+
 def test_huge_sinks():
     with emulating("gfx942"):
         extremes.check_huge_sinks(backend="hip")

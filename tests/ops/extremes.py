@@ -179,6 +179,33 @@ def check_huge_sinks(device="cpu", **steering):
     check_results({"out": out}, arguments | {"sinks": sinks})
 
 
+HIDDEN_BY_A_NUMBER = {
+    "plain": lambda: _random(1),
+    "few-rows": lambda: _random(1, q_len=9),
+    "sinks": lambda: _random(1) | {"sinks": torch.tensor([-1e9, 900.0]), "causal": True},
+    "masked": lambda: _random(1, q_len=150) | {"mask": lambda b, h, i, j: j % 7 > 0},
+}
+each_hidden = pytest.mark.parametrize("name", list(HIDDEN_BY_A_NUMBER))
+
+
+def check_rows_hidden_by_a_number(name, device="cpu", **steering):
+    """A score function gives some rows one huge number for all keys, which their LSE equals."""
+    fills = torch.tensor([-1e9, -3e38, -1e6, 3e7], device=device)
+
+    def score_mod(score, b, h, i, j):
+        return torch.where((i >= 180) & (i % 3 > 0), fills[i % 4], score)
+
+    arguments = _on(HIDDEN_BY_A_NUMBER[name](), BF16, device)
+    leaves = [arguments.pop(leaf).requires_grad_() for leaf in "qkv"]
+    d_out = _normal(*leaves[0].shape, seed=5).to(device, BF16)
+    arguments["score_mod"] = score_mod
+    found = torch.autograd.grad(attnkit.attention(*leaves, **arguments, **steering), leaves, d_out)
+    wide = [leaf.detach().float().requires_grad_() for leaf in leaves]
+    expected = torch.autograd.grad(oracle(*wide, **arguments)[0], wide, d_out.double())
+    for ours, exact in zip(found, expected, strict=True):
+        assert (ours - exact).norm() <= 0.01 * exact.norm()
+
+
 def _offset(q_offset, k_offset, dim=64):
     tensors = _random(1, dim=dim)
     return tensors | {"q": tensors["q"] + q_offset, "k": tensors["k"] + k_offset}

@@ -39,6 +39,12 @@ def test_mla_decode(backend):
 
 
 @each_kernel
+@extremes.each_hidden
+def test_rows_that_a_score_function_hides_with_a_number(backend, name):
+    extremes.check_rows_hidden_by_a_number(name, DEVICE, backend=backend)
+
+
+@each_kernel
 def test_huge_sinks(backend):
     extremes.check_huge_sinks(DEVICE, backend=backend)
 

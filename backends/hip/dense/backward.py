@@ -22,6 +22,9 @@ from attnkit.dispatch.problem import Problem
 from attnkit.runtime import PreparingKernel, Recorder
 
 _FINISHED_ROWS = 16  # by one workgroup of backward_postprocess.hip
+_NO_QUERY_RESULTS = dict.fromkeys(("d_q", "exact_delta", "exact_shift"), as_rows(None)) | {
+    "sinks": None
+}
 
 
 def head_copies(group: int, workgroups: int, units: int) -> int:
@@ -72,8 +75,7 @@ class Backward(PreparingKernel):
         atomics = {"d_q_sums": as_rows(sums), "d_mask": as_strided(d_mask)}
         unfinished = self._run_keys(steps, forward, shared | atomics, d_k, d_v)
         if self._queries:
-            outputs = {"d_q": as_rows(d_q), "exact_delta": as_rows(None)}
-            self._queries(steps, forward, shared | outputs)
+            self._queries(steps, forward, shared | _NO_QUERY_RESULTS | {"d_q": as_rows(d_q)})
         elif sums is not None:
             unfinished.append((sums, d_q))
         if unfinished:
@@ -96,11 +98,14 @@ class Backward(PreparingKernel):
         inputs = readable_inputs(steps, self._problem, call.forward)
         shared = attention_arguments(steps, self._problem, call.forward, inputs, d_captured)
         shared |= self._preprocess(steps, call, inputs, d_q_sums)
+        results, delta = {}, shared["delta"]
         if call.needs_exact_delta:
-            exact = as_rows(steps.empty(call.lse.shape, torch.float32))
-            self._deltas(steps, call.forward, shared | {"d_q": as_rows(None), "exact_delta": exact})
-            shared["delta"] = exact
-        return shared
+            delta = results["exact_delta"] = as_rows(steps.empty(call.lse.shape, torch.float32))
+        if call.needs_lse_remainder:
+            results |= {"exact_shift": shared["shift"], "sinks": call.forward.sinks}
+        if results:
+            self._deltas(steps, call.forward, shared | _NO_QUERY_RESULTS | results)
+        return shared | {"delta": delta}
 
     def _run_keys(
         self, steps: Recorder, call: ForwardCall, arguments: dict[str, Any], *results: Tensor

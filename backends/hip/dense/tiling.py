@@ -36,7 +36,7 @@ class Tiling:
     prefetch: bool
     fused: bool = False
     deltas: bool = False
-    """Whether `backward_queries` gives exact deltas in place of dQ."""
+    """Whether `backward_queries` gives exact deltas and LSE remainders in place of dQ."""
 
     @property
     def slices(self) -> int:

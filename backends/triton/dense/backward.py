@@ -1,6 +1,6 @@
 """The backward pass: which kernels run, and into what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -43,6 +43,8 @@ class Backward(PreparingKernel):
             summed = steps.empty_like(d_q, torch.float32)
         inputs = inputs_of(steps, call, alignment, configs.keys.step, summed)
         passes = _Passes(steps, forward, inputs, batch_of(steps, forward), alignment, self._units)
+        if call.needs_lse_remainder:
+            passes.walk_keys(replace(configs.sums, remainders=True), None)
         if call.needs_exact_delta:
             passes.walk_keys(configs.sums, None)
         if configs.values is None:
@@ -125,6 +127,7 @@ class _Passes:
             scanned_options(steps, self.call, self.batch, config),
             optional_strided(d_q, self.alignment),
             d_captured,
+            self.call.sinks if config.remainders else None,
             config,
             warps=config.warps,
             stages=config.stages,

@@ -17,6 +17,8 @@ class Config:
     holds_keys: bool = False
     fused: bool = False
     """Whether a program that holds keys adds to the gradient of the queries too."""
+    remainders: bool = False
+    """Whether a program that holds rows only adds up the weights of those with a large LSE."""
     pack: int = 1
     """How many query heads of one KV head share a tile of rows."""
     head_dim: int

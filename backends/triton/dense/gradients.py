@@ -44,9 +44,17 @@ class Inputs(NamedTuple):
 
 class Statistics(NamedTuple):
     lse: tl.tensor
-    """In base 2, and `+inf` for a row that sees nothing, which makes its weights 0."""
+    """In base 2, and `+inf` for a row that sees nothing, which makes its weights 0.
+
+    For a large LSE it is only what remains to subtract after the one in `Inputs`.
+    """
     delta: tl.tensor
     """The weighted mean of the row's weight gradients, less the LSE's gradient."""
+
+
+@jit
+def is_large(lse: tl.tensor, limit: tl.constexpr = LARGE_SCORE) -> tl.tensor:
+    return (tl.abs(lse) > limit) & (lse != -INFINITY)
 
 
 @jit
@@ -59,7 +67,7 @@ def _flag_large_lses(inputs: Inputs, batch_head: tl.tensor, rows: tl.tensor) -> 
     for first in range(0, rows, _SCAN_ROWS):
         row = first + tl.arange(0, _SCAN_ROWS)
         lse = tl.load(lses + row, row < rows, 0.0)
-        found |= ((tl.abs(lse) > limit) & (lse != -INFINITY)).to(tl.int32)
+        found |= is_large(lse, limit).to(tl.int32)
     tl.store(inputs.large.base + batch_head, tl.max(found, 0))
 
 
@@ -95,7 +103,8 @@ def _row_statistics(
         delta -= tl.load(d_lse + flat, valid)
     lse = tl.load(inputs.lse.base + flat, valid, -INFINITY)
     empty = lse == -INFINITY
-    low = tl.where(empty, INFINITY, lse * LOG2E).to(tl.uint32, bitcast=True).to(tl.int64)
+    lse_log2 = tl.where(is_large(lse), 0.0, lse * LOG2E)
+    low = tl.where(empty, INFINITY, lse_log2).to(tl.uint32, bitcast=True).to(tl.int64)
     high = tl.where(empty, 0.0, delta).to(tl.int32, bitcast=True).to(tl.int64)
     pairs = statistics.base + offset_of(statistics, batch, head) + row
     tl.store(pairs, high << 32 | low, row < statistics.head)
@@ -152,11 +161,18 @@ def lses_of(inputs: Inputs, rows: Place, head: tl.tensor) -> Lses:
 
 
 @jit
-def store_delta(inputs: Inputs, place: Place, rows: Held, delta: tl.tensor) -> None:
-    """Replaces the held rows' deltas with the column `delta`."""
+def store_statistic(
+    inputs: Inputs,
+    place: Place,
+    rows: Held,
+    field: tl.constexpr,
+    column: tl.tensor,
+    where: tl.tensor,
+) -> None:
+    """Replaces field 0 or 1 of the held rows' `Statistics`."""
     first = inputs.statistics.base + offset_of(inputs.statistics, place.batch, rows.head)
     halves = (first + place.token + rows.index).to(tl.pointer_type(tl.float32))
-    tl.store(halves[:, None] + 1, delta, rows.valid[:, None])
+    tl.store(halves[:, None] + field, column, where[:, None])
 
 
 @jit
@@ -219,6 +235,8 @@ def weights_of(
         # Another kernel's forward pass may have rounded the top score down.
         scores = tl.minimum(times(scores, scale) - lse, 0.0, tl.PropagateNan.ALL)
         scale_log2, base = tl.cast(LOG2E, tl.float32), tl.full(base.shape, 0, tl.float32)
+        if config.hook.has_score:
+            base = tl.where(is_large(lse) & (lse != INFINITY), statistics.lse, 0.0)
     kept, slope = True, 1.0
     if options.dropout is not None:
         kept = keeps(options.dropout, terms.hashes, tile.pairs.row, tile.pairs.key)

@@ -6,10 +6,11 @@ from attnkit.backends.triton.arguments import Strided
 from attnkit.backends.triton.dense.gradients import (
     Inputs,
     Statistics,
+    is_large,
     lses_of,
     score_gradients,
     statistics_of,
-    store_delta,
+    store_statistic,
     weights_of,
 )
 from attnkit.backends.triton.dense.jobs import Batch, Schedule, held_lines, locate
@@ -28,7 +29,7 @@ from attnkit.backends.triton.dense.tiles import (
 )
 from attnkit.backends.triton.dense.walk import visit_of, walk_of
 from attnkit.backends.triton.faults import nan_if
-from attnkit.backends.triton.language import kernel
+from attnkit.backends.triton.language import INFINITY, LOG2E, kernel
 
 
 @kernel
@@ -43,11 +44,13 @@ def query_gradients(
     options: Options,
     d_q: Strided,
     d_captured: tl.tuple,
+    sinks: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     """It stores `d_q`, or adds to the gradients of the captured tensors, `d_captured`.
 
-    With neither, it adds each row's mean weight gradient to its delta.
+    With neither, it adds each row's mean weight gradient to its delta. Or, for
+    `config.remainders`, it finds what a large LSE has rounded away, with the `sinks` if any.
     """
     dim: tl.constexpr = config.head_dim
     value_dim: tl.constexpr = config.value_dim
@@ -63,7 +66,12 @@ def query_gradients(
         lses = lses_of(inputs, job.rows, rows.head)
         statistics = statistics_of(inputs, job.rows, rows.head, 0, rows.index, config)
         total, delta = zeros(config.held, dim, config), statistics.delta
-        for number in range(walk.first, walk.last):
+        last = walk.last
+        if config.remainders:
+            lse = tl.load(lses.first + rows.index, rows.valid, 0.0)
+            last = tl.where(tl.max(is_large(lse).to(tl.int32), 0) != 0, last, walk.first)
+            sums = tl.full([config.held], 0, tl.float32)
+        for number in range(walk.first, last):
             visit = visit_of(walk, number, options, config)
             tile = tile_of(options, terms, job, rows.index, walk.band, visit, config)
             k = fetch(keys, job.keys, job.kv_head, visit.start, dim, config)
@@ -71,7 +79,9 @@ def query_gradients(
             dots = products(q, k, dim, config)
             d_weights = products(d_out, v, value_dim, config)
             weights = weights_of(dots, statistics, lses, options, terms, job, tile, config)
-            if d_captured is not None:
+            if config.remainders:
+                sums += tl.sum(weights.plain, 1)
+            elif d_captured is not None:
                 d_scores = score_gradients(weights, d_weights, statistics, terms)
                 counts = rows.valid[:, None] & (weights.plain != 0)
                 config.hook.code.add_gradients(
@@ -92,5 +102,13 @@ def query_gradients(
         if d_q is not None:
             lines = lines_of(d_q, job.rows, rows.head, rows.index, rows.valid)
             store(lines, scaled(total, terms.scale * nan_if(job.fault != 0)), dim, config)
+        elif config.remainders:
+            if sinks is not None:
+                sink = tl.load(sinks + rows.head)
+                sums += tl.where(
+                    sink == -INFINITY, 0.0, tl.exp2(tl.minimum(sink - lse, 0.0) * LOG2E)
+                )
+            remainder = tl.log2(tl.where(sums > 0, sums, 1.0))
+            store_statistic(inputs, job.rows, rows, 0, remainder[:, None], is_large(lse))
         elif d_captured is None:
-            store_delta(inputs, job.rows, rows, delta)
+            store_statistic(inputs, job.rows, rows, 1, delta, rows.valid)

@@ -1,5 +1,7 @@
 // The queries' gradient in the split backward pass. Like the forward pass, it holds the queries.
-// With kDeltas it gives each row's delta plus its mean weight gradient instead.
+// With kDeltas it gives a number for each row instead: its delta plus its mean weight gradient,
+// if there is an `exact_delta`, and its shift less its `lse_remainder`, if there is an
+// `exact_shift`.
 #include "hip/dense/gradients.h"
 #include "hip/dense/held.h"
 #include "hip/matmul.h"
@@ -10,7 +12,8 @@ constexpr bool kDeltas = DELTAS;
 
 struct QueriesParams : Backward {
   Tensor<Output> d_q;
-  Tensor<float> exact_delta;
+  Tensor<float> exact_delta, exact_shift;
+  const float *sinks; // may be null
   Captured captured;
 };
 
@@ -43,8 +46,17 @@ struct HeldRowStats {
   }
 };
 
+// Each wave looks at all the held queries, so the whole workgroup gets one answer.
+DEVICE bool holds_large_lse(const Backward &p, const Queries &work) {
+  static_assert(!kDeltas || kHeld == kWaveSize);
+  const u32 offset = thread_index() % kWaveSize * sizeof(float);
+  return ballot(row_stats(p.large_lse, work).load<float>(offset) != 0.0f);
+}
+
 template <bool kFloat32>
 DEVICE void backpropagate(const QueriesParams &p, const Queries &work, LdsPointer lds) {
+  if (kDeltas && !p.exact_delta.data && !holds_large_lse(p, work))
+    return;
   const auto q = load_held<kHeadWidth>(p.q.rows<kHeadDim>(work.queries, work.head), work.first);
   const auto d_out =
       load_held<kValueWidth>(p.d_out.rows<kValueDim>(work.queries, work.head), work.first);
@@ -54,7 +66,7 @@ DEVICE void backpropagate(const QueriesParams &p, const Queries &work, LdsPointe
   const Scoring scoring(p, work, work.head);
 
   Product<kBlocks, kHeadWidth> d_q;
-  Vector<float, kBlocks> means = 0.0f;
+  Vector<float, kBlocks> means = 0.0f, totals = 0.0f;
   ValueStream values(lds);
   HeadStream keys(lds + ValueStream::kLdsBytes);
   TileIterator tiles(p, work, work.head);
@@ -81,7 +93,9 @@ DEVICE void backpropagate(const QueriesParams &p, const Queries &work, LdsPointe
     for_each_quad([&](int block, int part) {
       derivative.exponentiate(block, part);
       const Quad x = derivative.of_scores(block, part, d[block][part]);
+      const Quad weights = derivative.weights(block, part);
       means[block] += x[0] + x[1] + x[2] + x[3];
+      totals[block] += weights[0] + weights[1] + weights[2] + weights[3];
       set_operand<Input>(d_dots[block], part, derivative.of_dots(block, part, x));
     });
     if constexpr (!kDeltas)
@@ -90,10 +104,14 @@ DEVICE void backpropagate(const QueriesParams &p, const Queries &work, LdsPointe
   drain_streams();
   UNROLL for (int block = 0; block < kBlocks; block++) {
     if constexpr (kDeltas) {
-      const float mean = line_sum(means[block]);
-      const float exact = stats.deltas[block] + (stats.large_lses[block] != 0.0f ? 0.0f : mean);
-      row_stats(p.exact_delta, work)
-          .store(lane_group() ? Buffer::kOutside : held_index(block) * sizeof(float), exact);
+      const float mean = line_sum(means[block]), total = line_sum(totals[block]);
+      const float lse = stats.large_lses[block], sink = p.sinks ? p.sinks[work.head] : -infinity();
+      const u32 offset = lane_group() ? Buffer::kOutside : held_index(block) * sizeof(float);
+      if (p.exact_delta.data)
+        row_stats(p.exact_delta, work).store(offset, stats.deltas[block] + (lse ? 0.0f : mean));
+      if (p.exact_shift.data)
+        row_stats(p.exact_shift, work)
+            .store(lse ? offset : Buffer::kOutside, -lse_remainder(total, lse, sink));
     } else {
       store_held<HeadTile>(p.d_q.rows<kHeadDim>(work.queries, work.head), work.first, block, d_q,
                            work.unless_faulty(p.dot_scale * p.factor()));

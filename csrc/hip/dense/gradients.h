@@ -64,7 +64,10 @@ public:
     return kept_[block][part] = scoring_.drop(step_, block, part, x);
   }
 
-  // After that: the gradient of the scores, which is also that of a bias, from d_out . v.
+  // After that: all the weights.
+  DEVICE Quad weights(int block, int part) const { return weights_[block][part]; }
+
+  // And the gradient of the scores, which is also that of a bias, from d_out . v.
   DEVICE Quad of_scores(int block, int part, Quad d_weights) const {
     const Quad weights = weights_[block][part], delta = stats_.delta(block, part);
     if constexpr (kDropout)
