@@ -62,6 +62,7 @@ def _hook(program: Program, coarse: bool) -> Iterator[str]:
         flags |= {"kScore": True, "kChecksScore": form.score_inside is not TRUE}
         flags["kHasSlope"] = not form.slope.is_constant(1)
         flags["kDerivativeReadsScore"] = form.derivative_reads_score
+        flags["kLightScore"] = form.has_light_score
         yield f"  static constexpr int kGradients = {len(form.gradients)};\n"
         yield _function(
             f"static float change({_HEAD}, float score, bool &inside)",

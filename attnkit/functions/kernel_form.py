@@ -42,10 +42,11 @@ from attnkit.functions.nodes import (
     where,
 )
 from attnkit.functions.program import STEPWISE, Functions, Program
-from attnkit.functions.ranges import LARGEST_SIZE
+from attnkit.functions.ranges import LARGEST_SIZE, may_wrap
 from attnkit.functions.terms import arithmetic_dtype
 
 _JUMPS = frozenset((*COMPARISONS, *STEPWISE, "remainder", "fmod")) - {"detach"}
+_MOST_LIGHT_OPERATIONS = 10
 
 
 class GradientEntry(NamedTuple):
@@ -72,6 +73,13 @@ class KernelForm(NamedTuple):
     def derivative_reads_score(self) -> bool:
         entries = (node for entry in self.gradients for node in entry[1:])
         return any(node is not None and "score" in node.reads for node in (self.slope, *entries))
+
+    @property
+    def has_light_score(self) -> bool:
+        """Whether the score takes a few operations for each pair and no load, so few registers."""
+        nodes = ordered(self.score, self.score_inside)
+        varying = [node for node in nodes if node.args and not node.reads <= {"batch", "head"}]
+        return len(varying) <= _MOST_LIGHT_OPERATIONS and all(x.op != "load" for x in varying)
 
 
 @cache
@@ -221,6 +229,9 @@ class _Lowering:
             return integers.wrapped(node, value.to(_storage(node)))
         if source.op == "number":
             value = _parameter(source, node)
+        elif source.op == "abs" and source.dtype in INTEGERS and not may_wrap(source):
+            # On a GPU the size of a float costs no instruction.
+            value = abs(self(source.args[0]).to(_storage(node)))
         return _rounded(value.to(_storage(node)), node)
 
     def _of_floats(self, node: Node, args: list[Node]) -> Node:

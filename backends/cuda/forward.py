@@ -35,6 +35,7 @@ from attnkit.dispatch.calls import ForwardCall
 from attnkit.dispatch.faults import note_on
 from attnkit.dispatch.problem import Problem
 from attnkit.errors import KernelError
+from attnkit.functions.kernel_form import for_kernels
 from attnkit.runtime import PreparingKernel, Recorder
 from attnkit.runtime.parameters import Pointer, pointer
 
@@ -60,9 +61,15 @@ def _result_width(problem: Problem) -> int:
     return _dims(problem)[1] + 8 * _has_ones(problem)
 
 
+def _crowding_features(problem: Problem) -> frozenset[str]:
+    """Those of the problem's features that take registers from the tiles."""
+    light = problem.program and for_kernels(problem.program, coarse=True).has_light_score
+    return problem.features.intersection(_FEATURE_REGISTERS) - ({"score_mod"} if light else set())
+
+
 def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
     tiles = _result_width(problem) // 2 + block_n // 2 + block_n // 4
-    features = sum(_FEATURE_REGISTERS.get(feature, 0) for feature in problem.features)
+    features = sum(_FEATURE_REGISTERS[feature] for feature in _crowding_features(problem))
     return _TILE_REGISTERS[block_m] - tiles - features
 
 
@@ -116,7 +123,7 @@ class Forward(PreparingKernel):
         head_dim, self._slice_width = dims = _dims(problem)
         spare = _spare_registers(problem, block_m, block_n)
         # The loads of a float mask or a score function take whatever registers are free.
-        loads = not problem.features.isdisjoint(("float_mask", "score_mod"))
+        loads = not _crowding_features(problem).isdisjoint(("float_mask", "score_mod"))
         holds_queries = spare >= head_dim // 4 and not loads
         self._pass = Pass(
             problem,

@@ -24,8 +24,10 @@ CHUNK = 64
 SCHEDULES = ("tiles", "paired")
 _WIDEST_RESULT = 256
 _LEAST_SECTION_WAVES = 2
-_MOST_UNSCANNED = 128
+_MOST_UNSCANNED_KEYS = 128
 """So few keys have no tiles to skip, so a kernel reads their padding mask itself."""
+_MOST_UNSCANNED_PAIRS = 2**20
+"""Any other mask is slower to read, which pays only where launches take most of the time."""
 _RESERVED_BYTES = 1024
 """What the hardware takes for each further block on a compute unit."""
 _WIDEST_IN_TWO_BLOCKS = 192
@@ -160,7 +162,10 @@ class Pass:
         return [self.function, *([self.scan.function] if self.scan else [])]
 
     def scans(self, call: ForwardCall) -> bool:
-        return self.scan is not None and not (self._padding and call.k.shape[2] <= _MOST_UNSCANNED)
+        keys = call.k.shape[2]
+        if call.mask is None or keys > _MOST_UNSCANNED_KEYS:
+            return self.scan is not None
+        return not self._padding and call.q.shape[:3].numel() * keys > _MOST_UNSCANNED_PAIRS
 
     def is_uneven(self, call: ForwardCall) -> bool:
         """Whether its tiles may take different numbers of steps."""

@@ -19,7 +19,7 @@ struct Pair {
 // back false if it would have, which only a kChecks flag makes possible.
 template <class Captured> struct NoHook {
   static constexpr bool kMask = false, kScore = false, kChecksMask = false, kChecksScore = false;
-  static constexpr bool kHasSlope = false, kDerivativeReadsScore = false;
+  static constexpr bool kHasSlope = false, kDerivativeReadsScore = false, kLightScore = false;
   static constexpr int kGradients = 0;
 
   DEVICE static bool visible(const Captured &, const Pair &, bool &inside) { return inside = true; }

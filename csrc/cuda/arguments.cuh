@@ -73,7 +73,7 @@ struct alignas(16) TileStates {
 // but for `streamed_stride`, which is 1. A broadcast axis has stride 0.
 //
 // A tensor has room for every tile's bits. A function has it for the last few mixed tiles of each
-// line, and is evaluated again for the others. Without `states`, a padding mask was too short to
+// line, and is evaluated again for the others. Without `states`, a mask tensor was too small to
 // be worth a scan.
 struct MaskTiles {
   TileStates *states;

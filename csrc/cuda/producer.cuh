@@ -107,7 +107,7 @@ public:
   }
 
 private:
-  DEVICE bool is_scanned() const { return !Config::kPadding || mask_.states; }
+  DEVICE bool is_scanned() const { return Hook::kMask || mask_.states; }
   DEVICE int last_group() const { return (range_.end - 1) >> 5; }
   DEVICE const TileStates &states(int group) const {
     return mask_.states[i64(line_) * mask_.states_per_line + group * mask_.streamed_stride];
@@ -126,7 +126,7 @@ private:
   // `mixed` counts a function's tiles with holes.
   DEVICE Step masked_step(int tile, int &mixed) const {
     if (!is_scanned())
-      return {tile * Config::kStreamedRows, edge_flag(tile) | kHoles | kNoBits, head_};
+      return {tile * Config::kStreamedRows, edge_flag(tile) | kHoles | kBiased | kNoBits, head_};
     const TileStates &group = states(tile / 32);
     const bool has_holes = group.holes >> tile % 32 & 1;
     const int place = Hook::kMask ? mixed : tile * mask_.streamed_stride;

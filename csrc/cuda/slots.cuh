@@ -37,6 +37,13 @@ DEVICE Pair pair_at(const Work &work, int head, int own, int streamed) {
   return {work.batch, head, row, row + work.band.offset, Config::kOwnsKeys ? own : streamed};
 }
 
+// One of a thread's pairs, from its first.
+DEVICE Pair pair_from(const Pair &first, int half, int slot) {
+  const int down = Config::kOwnsKeys ? slot_column(slot) : 8 * half;
+  const int across = Config::kOwnsKeys ? 8 * half : slot_column(slot);
+  return {first.batch, first.head, first.row + down, first.position + down, first.key + across};
+}
+
 // Those that the mask function keeps. `outside` gets those at which an index left its tensor.
 template <int kUnrolled>
 DEVICE SlotBits mask_function_slots(const Captured &captured, const Work &work, int head, int own,

@@ -124,10 +124,7 @@ DEVICE void add_captured_gradients(const TileScores &tile, const Captured &captu
   FOR_UNROLLED (half, 2)
     FOR_UNROLLED (slot, ScoreTile::kSlots) {
       const float d_score = Config::Element::widen(d_scores.at(half, slot / 2) >> slot % 2 * 16);
-      const int down = slot_column(slot);
-      const Pair pair{first.batch, first.head, first.row + down, first.position + down,
-                      first.key + 8 * half};
-      Hook::gradients(captured, pair, arguments.at(half, slot),
+      Hook::gradients(captured, pair_from(first, half, slot), arguments.at(half, slot),
                       [&](int index, float *address, float factor) {
                         runs[index].add(address, d_score == 0.0f ? 0.0f : d_score * factor, add);
                       });

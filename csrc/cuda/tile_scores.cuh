@@ -58,6 +58,11 @@ public:
             mask_function_slots<1>(captured, work, step_.head, own(half), step_.first, outside);
     } else if (Config::kPadding && (step_.flags & kNoBits)) {
       read_padding();
+    } else if (Config::kMask && !Hook::kMask && __builtin_expect(step_.flags & kNoBits, false)) {
+      if constexpr (Config::kFloatMask)
+        with_float_entries(mask, [&](const auto *entries) { read_visible(entries); });
+      else
+        read_visible(static_cast<const BoolEntry *>(mask.entries));
     } else if (Config::kMask && (step_.flags & kHoles)) {
       const auto *words = static_cast<const MaskWord<Config::kStreamedRows> *>(tiles.bits) +
                           i64(step_.mask_tile) * Config::kOwnRows * 4;
@@ -220,13 +225,33 @@ private:
     }
   }
 
+  // From any mask tensor, an entry at a time.
+  template <class Entry> DEVICE void read_visible(const Entry *entries) {
+    FOR_UNROLLED (half, 2) {
+      visible_[half] = 0;
+#pragma unroll 1
+      for (int slot = 0; slot < ScoreTile::kSlots; ++slot) {
+        const Pair at = pair(half, slot);
+        const i64 index = mask_.index(at.batch, at.head, lesser(at.row, last_row()),
+                                      lesser(at.key, work_.band.kv_len - 1));
+        visible_[half] |= SlotBits(!entries[index].hides()) << slot;
+      }
+    }
+  }
+
   // Runs the score function. With kReports, returns whether an index left its tensor.
   template <bool kReports> DEVICE bool change(ScoreTile &scores, SlotBits (&outside)[2]) const {
     outside[0] = outside[1] = 0;
+    Pair first = pair(0, 0);
+    // Or the compiler takes this sum apart, and adds its terms again for each pair. Holding it
+    // costs a register, which other functions cannot spare.
+    if constexpr (Hook::kLightScore)
+      asm("" : "+r"(first.key));
     FOR_EACH_SCORE (half, slot) {
       bool inside;
       float &score = scores.at(half, slot);
-      score = Hook::change(captured_, pair(half, slot), score, inside);
+      const Pair at = Hook::kLightScore ? pair_from(first, half, slot) : pair(half, slot);
+      score = Hook::change(captured_, at, score, inside);
       if (kReports && !inside)
         outside[half] |= SlotBits(1) << slot;
     }

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
-from attnkit.backends.cuda import backend
+from attnkit.backends.cuda import backend, forward
 from attnkit.backends.cuda.compiler import compile_program
 from attnkit.dispatch.sample_functions import with_sample_program
 from attnkit.errors import CompileError
+from attnkit.functions.trace import trace
 from attnkit.runtime.parameters import Struct
 from tests.cuda_backend.compiling import assert_compiles_cleanly, faults, hopper_problem, programs
 
@@ -51,6 +53,18 @@ def test_functions_compile_cleanly(op, request):
     for features in ("mask_mod varlen", "score_mod"):
         for dims in DIMS if everything else [(128, 128)]:
             assert_compiles_cleanly(with_sample_program(hopper_problem(op, *dims, features)))
+
+
+def test_a_light_score_function_gets_the_tiles_of_a_plain_call():
+    slopes, plain = torch.ones(4), hopper_problem("forward", features="causal")
+
+    def score_mod(score, b, h, i, j):
+        return 30 * torch.tanh(score / 30) - slopes[h] * (i - j).abs()
+
+    program = trace(torch.device("cpu"), None, score_mod, "float32").program
+    problem = replace(plain, features=plain.features | {"score_mod"}, program=program)
+    assert forward.variants(problem) == forward.variants(plain)
+    assert_compiles_cleanly(problem, knobs={"block_m": 192, "block_n": 80})
 
 
 def test_a_learned_table_of_biases_spills_two_registers_at_most():

@@ -87,7 +87,18 @@ def test_a_small_step_launches_no_scan_fill_or_cast_of_its_own(simulator, form):
     assert simulator.launches == ["attnkit_forward", "attnkit_backward_prepare", *passes, *ending]
     simulator.launches.clear()
     check_call(q, k, v, mask=torch.randn(2, 110, 110).half().requires_grad_(), **options)
-    assert "memset" not in simulator.launches
+    assert not {"memset", "attnkit_mask_scan"} & set(simulator.launches)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_a_small_mask_hides_without_a_scan(simulator, dtype):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 2, n, 64).bfloat16().requires_grad_() for n in (70, 101, 101))
+    mask = torch.rand(2, 1, 101, 70).mT < 0.5
+    mask[0, 0, 5] = False
+    mask = mask if dtype == torch.bool else torch.where(mask, torch.randn(70, 101), -1e9)
+    check_call(q, k, v, mask=mask, backend="cuda")
+    assert "attnkit_mask_scan" not in simulator.launches
 
 
 def test_empty_mask_tiles_are_never_loaded(simulator):
