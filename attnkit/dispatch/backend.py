@@ -58,6 +58,9 @@ class Backend(ABC):
     """Whether its kernels take unchecked offsets, lengths, tables and slots: they write NaN to the
     rows concerned and report in the device's note (see `attnkit.dispatch.faults`). Otherwise the
     framework does both, with some small launches, and its kernels get only good indices."""
+    own_dropout: bool = False
+    """Whether its dropout comes from torch's generator, and not from the seed: see
+    `ForwardCall.draws`. It gets dropout only in eager calls, and then gets both passes."""
 
     def unavailable(self, device: Device) -> str | None:
         """Why the backend cannot run on `device` at all, and what to install."""

@@ -5,6 +5,7 @@ A `forward` kernel maps a `ForwardCall` to `(out, lse)`, and a `backward` kernel
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,6 +61,9 @@ class ForwardCall:
     seed: Tensor | None = None
     """One int64 on the device, given with dropout. A kernel that sets `takes_int_seed` may get an
     integer from 0 to 2**63 - 1 instead."""
+    draws: dict[Any, Any] | None = None
+    """Where a backend with `own_dropout` notes what its backward pass needs to drop the same
+    weights. Both passes get the same dict. If it is None or stays empty, `seed` decides."""
     q_scale: Tensor | None = None
     """float32 `(B, Hk)`, with any strides. The three scales are all given or all None."""
     k_scale: Tensor | None = None
@@ -80,6 +84,12 @@ class ForwardCall:
     def reach(self) -> tuple[int, int]:
         """Causality and window as one `(left, right)` pair. Not for `far_offset` problems."""
         return window_reach(self.causal, self.left, self.right)
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether a handful of 16-bit rows decide the largest error of the gradients."""
+        batch, heads, rows, _ = self.q.shape
+        return batch * heads * min(rows, self.k.shape[2]) <= 64 and self.q.itemsize == 2
 
     def output_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape `(B, H, Lq, Dv)` of the output, and the strides that the caller expects."""
@@ -126,9 +136,7 @@ class BackwardCall:
         The rounding of `out` costs about as much as plain maths does. But where a handful of rows
         decide the largest error, it breaks the accuracy rule in up to one call in ten.
         """
-        batch, heads, rows, _ = self.out.shape
-        deciding = batch * heads * min(rows, self.forward.k.shape[2])
-        return deciding <= 64 and self.out.itemsize == 2 and self.has_all_keys
+        return self.forward.has_few_rows and self.has_all_keys
 
     @property
     def needs_lse_remainder(self) -> bool:

@@ -39,6 +39,9 @@ def check(backend: Backend, problem: Problem, knobs: Knobs, kernel: Kernel) -> N
     place. That checks the kernel round them, once for all programs.
     """
     small = _small(backend, problem)
+    if backend.own_dropout:
+        # The last resort cannot know which weights it would drop.
+        small = replace(small, features=small.features - {"dropout"})
 
     def passes() -> bytes:
         try:

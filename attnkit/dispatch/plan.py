@@ -36,6 +36,7 @@ class Plan:
         "kernel",
         "knobs",
         "kv_lens",
+        "own_dropout",
     )
 
     backend: str
@@ -44,6 +45,7 @@ class Plan:
     features: frozenset[str]
     """The problem's, and those that the policy requires."""
     gives_lse: bool
+    own_dropout: bool
     choosers: tuple[Chooser, ...]
     kv_lens: range
     """Numbers of keys that are known to get this plan too, with the other sizes as they are."""
@@ -97,6 +99,7 @@ class Plan:
         self.backend, self.knobs, self.features = chosen.name, chosen.knobs, chosen.problem.features
         self.kernel, self.choosers = first_launch, decision.choosers
         self.gives_lse = getattr(kernel, "gives_lse", True)
+        self.own_dropout = backend.own_dropout and "dropout" in self.features
         _report(decision, chosen, fell_back)
 
     def _move_on(self, decision: Decision, chosen: Candidate, error: Exception) -> None:

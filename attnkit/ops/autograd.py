@@ -12,12 +12,14 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from attnkit.errors import InputError
 from attnkit.ops.checked import Values
 from attnkit.ops.request import (
     CAPTURED,
     COUNT,
     DIFFERENTIABLE,
     PLACES,
+    SEED,
     changed,
     differentiable,
     is_asked,
@@ -69,6 +71,11 @@ class Attention(_SingleLevelFunction):
                 pull = out, lse, d_out, d_lse, arguments[_LAYOUT]
                 d_sinks = sinks_gradient(saved[4], *pull) if sinks_grad else None
                 return None, None, *gradients[:4], d_sinks, *gradients[4:]
+        if getattr(arguments[SEED], "attnkit_draws", None):
+            raise InputError(
+                "torch's kernel drew this call's dropout, and has only a plain backward pass; "
+                "for create_graph=True, or batched or traced gradients, pass a dropout_seed"
+            )
         arguments = changed(step.explicit(arguments, lse), sinks_grad=sinks_grad)
         found = step.op.backward(arguments, out, lse, d_out, d_lse)
         # A tensor that only the mask function reads may require a gradient, and has none.

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnkit.dispatch import faults, layers, planner
+from attnkit.dispatch.backend import Kernel
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.plan import Plan
 from attnkit.dispatch.problem import Problem
 from attnkit.ops import route
-from attnkit.ops.checked import Checked, Feed, Values, alignment
+from attnkit.ops.checked import Checked, Feed, NoWork, Values, alignment
 from attnkit.ops.launch import Launch
 from attnkit.ops.numbers import draw_seed, host_seed
 from attnkit.ops.op import Op
@@ -34,6 +36,7 @@ from attnkit.runtime.inputs import captured_by
 from attnkit.runtime.signature import signature
 
 _MOST_BACKWARDS = 8
+_OWN_DROPOUT = {"seed": Feed(SEED), "draws": Feed(SEED, attrgetter("attnkit_draws"))}
 
 
 class Step:
@@ -49,10 +52,15 @@ class Step:
         self._copies_seed = self.trains and isinstance(given["dropout_seed"], Tensor)
         self._empty = not (given["q"].numel() and given["k"].numel() and checked.batch)
         problem, packed = op.problem(checked), self._layout == "packed"
+        plan = _plan(checked, problem, _empty_forward if self._empty else None, self._draws)
+        self._own_dropout = isinstance(plan, Plan) and plan.own_dropout
+        if self._own_dropout:
+            checked.feeds |= _OWN_DROPOUT
         if self.trains:
             # Planned now, since that pass runs on another thread, outside any `use_policy`.
             self._problem = replace(problem, op="backward")
-            self._plan = checked.plan(self._problem, _empty_backward if self._empty else None)
+            instead = _empty_backward if self._empty else None
+            self._plan = _plan(checked, self._problem, instead, self._own_dropout)
             self.tensor_count = tensor_count(checked.values)
             self._inputs = min(self.tensor_count, len(DIFFERENTIABLE))
             self.captures = given["captured"] is not None
@@ -60,7 +68,7 @@ class Step:
         self._rows, self._backend = problem.q_len, given["backend"]
         self._launch = Launch(
             checked,
-            checked.plan(problem, _empty_forward if self._empty else None),
+            plan,
             ForwardCall,
             index_place=PLACES["cu_seqlens_q"] if packed else None,
             views=(TO_CALLER[self._layout], (lambda lse: lse.squeeze(0)) if packed else None),
@@ -96,7 +104,7 @@ class Step:
         if faults.notes:
             faults.raise_noted(self._device)
         if self._draws:
-            seed = host_seed(self._device)
+            seed = _seed_with_draws(self._device) if self._own_dropout else host_seed(self._device)
             if seed is None:
                 return self._run_with_device_seed(values)
             values = (*values[:SEED], seed, *values[SEED + 1 :])
@@ -144,13 +152,16 @@ class Step:
         if "deterministic" in self._problem.features:
             checked.features.append("deterministic")
         problem, plan = replace(self.op.problem(checked), op="backward"), self._plan
-        if isinstance(first := self._launch.plan, Plan) and not first.gives_lse:
+        first = self._launch.plan
+        if isinstance(first, Plan) and (first.own_dropout or not first.gives_lse):
             checked.given["backend"] = first.backend
+        if self._own_dropout:
+            checked.feeds |= _OWN_DROPOUT
         if (
             problem != self._problem or checked.given["backend"] != self._backend
         ) and not self._empty:
             with layers.within(self.scope):
-                plan = checked.plan(problem)
+                plan = _plan(checked, problem, None, self._own_dropout)
         to_kernel, to_caller = TO_KERNEL[self._layout], TO_CALLER[self._layout]
         widen = (lambda lse: lse.unsqueeze(0)) if self._layout == "packed" else None
         checked.feeds["out"] = Feed(-5, _repacking(out, problem), to_kernel)
@@ -168,6 +179,23 @@ class Step:
             checked, plan, _backward_call, views=views + more, results=_backward_results
         ).run
         return partial(_with_captured, run, self._mask_grad and not mask_grad) if more else run
+
+
+def _plan(
+    checked: Checked, problem: Problem, instead: Kernel | None, may_draw: bool
+) -> Plan | NoWork:
+    """Unless it `may_draw` its own dropout, the backend must follow the call's seed."""
+    plan = checked.plan(problem, instead)
+    if may_draw or not (isinstance(plan, Plan) and plan.own_dropout):
+        return plan
+    return checked.plan(replace(problem, features=problem.features | {"dropout_seed"}))
+
+
+def _seed_with_draws(device: torch.device) -> Tensor:
+    """Autograd keeps the seed as it is, so it carries `ForwardCall.draws` to the backward pass."""
+    seed = draw_seed(device)
+    seed.attnkit_draws = {}  # type: ignore[attr-defined]
+    return seed
 
 
 def _with_captured(run: Callable[[Values], Any], mask_is_folded: bool, values: Values) -> Values:

@@ -167,6 +167,9 @@ def random_cases(
     dtypes, dims = sorted(capability.dtypes), sorted(capability.head_dims or _HEAD_DIMS)
     claimed = [name for name in OPTIONAL_FEATURES if name in capability.features]
     claimed = [name for name in claimed if name not in FUNCTION_FEATURES]
+    if backend.own_dropout:
+        # The oracle cannot know which weights it drops.
+        claimed = [name for name in claimed if name != "dropout"]
     misses = 0
     for index in count():
         dtype, (head_dim, value_dim) = rng.choice(dtypes), rng.choice(dims)

@@ -14,7 +14,7 @@ import torch
 from attnkit.backends.sdpa import cpu, cudnn, efficient, flash, public
 from attnkit.backends.sdpa.limits import CAPABILITIES
 from attnkit.dispatch.backend import Backend, Kernel, Knob, Knobs
-from attnkit.dispatch.calls import BackwardCall
+from attnkit.dispatch.calls import BackwardCall, ForwardCall
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.facts import describe
 from attnkit.dispatch.notices import warn_once
@@ -30,40 +30,67 @@ class _FirstAble:
     """Asks on every call, as torch does, since its switches can change at any time."""
 
     def __init__(self, problem: Problem, kernels: Sequence[ModuleType]) -> None:
-        self._problem = problem
-        self._kernels = [(x.is_enabled, x.takes, getattr(x, problem.op)) for x in kernels]
+        self._problem, self._kernels = problem, kernels
         self._on_nvidia = problem.device.vendor == "nvidia"
         self.gives_lse = public not in kernels
 
     def __call__(self, call: Any) -> Any:
         backward = self._problem.op == "backward"
-        if backward and self._on_nvidia and call.needs_exact_delta and not _cannot_wait(call):
+        if (call.forward if backward else call).dropout_p:
+            return self._dropping_backward(call) if backward else self._dropping_forward(call)
+        exact = backward and self._on_nvidia and call.needs_exact_delta
+        if exact and not _cannot_wait(call.forward):
             return self._last_resort(call)
-        for is_enabled, takes, run in self._kernels:
-            if is_enabled() and takes(call.forward if backward else call):
-                return run(call)
+        kernel = self._first(call.forward if backward else call)
+        if kernel is None:
+            return self._last_resort(call)
+        return kernel.backward(call) if backward else kernel.forward(call)
+
+    def _dropping_forward(self, call: ForwardCall) -> Any:
+        """torch's kernels draw their own dropout, and the last resort follows the call's seed.
+
+        The choice must not depend on whether a backward pass follows: a reentrant checkpoint runs
+        the call once without gradients and once with them, and needs the same dropout.
+        """
+        # The gradients of a few rows are the last resort's, so their dropout must be as well.
+        few_rows = call.has_few_rows and not _cannot_wait(call)
+        if call.draws is None or few_rows or (kernel := self._first(call)) is None:
+            return self._last_resort(call)
+        call.draws["kernel"] = kernel
+        return kernel.forward(call)
+
+    def _dropping_backward(self, call: BackwardCall) -> Any:
+        """Only the kernel that dropped the weights knows which, whatever the switches say now."""
+        draws = call.forward.draws
+        return draws["kernel"].backward(call) if draws else self._last_resort(call)
+
+    def _first(self, call: ForwardCall) -> ModuleType | None:
+        for kernel in self._kernels:
+            if kernel.is_enabled() and kernel.takes(call):
+                return kernel
         if self._on_nvidia:
             warn_once(
                 ("sdpa", self._problem.features),
                 f"attnkit is falling back to plain PyTorch, which is slow, for "
                 f"{describe(self._problem)}: no kernel of torch's that is switched on can run it",
             )
-        return self._last_resort(call)
+        return None
 
     @cached_property
     def _last_resort(self) -> Kernel:
         return last_resort_kernel(self._problem)
 
 
-def _cannot_wait(call: BackwardCall) -> bool:
+def _cannot_wait(call: ForwardCall) -> bool:
     """The last resort reads packed offsets on the host, which a graph's capture forbids."""
-    offsets = call.forward.cu_seqlens_q
+    offsets = call.cu_seqlens_q
     return offsets is not None and offsets.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class SdpaBackend(Backend):
     name = "sdpa"
     capabilities = CAPABILITIES
+    own_dropout = True
     knobs = {  # noqa: RUF012
         "torch_kernel": Knob(
             kind=str,

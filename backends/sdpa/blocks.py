@@ -6,7 +6,7 @@ tensor's values are read, so nothing waits for the device.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ class Block(NamedTuple):
     """Broadcasts to the block's scores. Each row sees a key, and starts at an aligned address."""
     empty: Tensor | None = None
     """True for the rows that the mask hides wholly. The bias lets them see all keys instead."""
+    dropout_p: float = 0.0
+    draws: dict[Any, Any] | None = None
+    """`ForwardCall.draws`. Both passes have the same blocks, so `rows` serves as a key."""
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, Block, float], tuple[Tensor, Tensor | None]]
@@ -39,7 +42,7 @@ Differentiate = Callable[..., Sequence[Tensor | None]]
 
 def forward(call: ForwardCall, attend: Attend, holds_scores: bool) -> tuple[Tensor, Tensor | None]:
     """`holds_scores` says that the kernel may keep a value for each pair and head."""
-    dtype = _common_dtype(call)
+    dtype = common_dtype(call)
     q, k, v = call.q.to(dtype), call.k.to(dtype), call.v.to(dtype)
     out = lse = None
     for block in _blocks(call, dtype, holds_scores):
@@ -62,7 +65,7 @@ def backward(
     call: BackwardCall, differentiate: Differentiate, holds_scores: bool, widens: bool = False
 ) -> Gradients:
     inputs, learns = call.forward, call.needs_mask_grad
-    dtype = torch.float32 if widens else _common_dtype(inputs)
+    dtype = torch.float32 if widens else common_dtype(inputs)
     q, k, v, out, d_out = (
         x.to(dtype) for x in (inputs.q, inputs.k, inputs.v, call.out, call.d_out)
     )
@@ -100,16 +103,23 @@ def backward(
     )
 
 
-def _common_dtype(call: ForwardCall) -> torch.dtype:
+def common_dtype(call: ForwardCall) -> torch.dtype:
     """A bias has the dtype of the queries, and rounding a wider mask to that would lose digits."""
     same = call.mask is None or call.mask.dtype in (torch.bool, call.q.dtype)
     return call.q.dtype if same else torch.float32
 
 
-def _blocks(call: ForwardCall, dtype: torch.dtype, holds_scores: bool) -> Iterator[Block]:
+def may_learn_with_dropout(call: ForwardCall) -> bool:
+    """Such a call is run as if its mask needed a gradient, so that both passes draw the same."""
+    return bool(call.dropout_p) and call.mask is not None and call.mask.is_floating_point()
+
+
+def bands(call: ForwardCall, holds_scores: bool) -> Iterator[Band]:
+    """The rows and keys of each block."""
     band, mask = dense_band(call), call.mask
     if band is None:
         return
+    holds_scores = holds_scores or may_learn_with_dropout(call)
     if mask is None:
         by_row = not band.needs_no_bias
     else:
@@ -119,11 +129,16 @@ def _blocks(call: ForwardCall, dtype: torch.dtype, holds_scores: bool) -> Iterat
     if by_row or holds_scores:
         height = max(_MOST_ENTRIES // (slices * len(band.keys)), _LEAST_ROWS)
     for first in range(0, len(band.rows), height):
-        own = band.of(band.rows[first : first + height])
-        if mask is None and own.needs_no_bias:
-            yield Block(own.rows, own.keys, own.cuts_right)
+        yield band.of(band.rows[first : first + height])
+
+
+def _blocks(call: ForwardCall, dtype: torch.dtype, holds_scores: bool) -> Iterator[Block]:
+    for band in bands(call, holds_scores):
+        if call.mask is None and band.needs_no_bias:
+            block = Block(band.rows, band.keys, band.cuts_right)
         else:
-            yield _biased(call, own, dtype)
+            block = _biased(call, band, dtype)
+        yield block._replace(dropout_p=call.dropout_p, draws=call.draws)
 
 
 def _biased(call: ForwardCall, band: Band, dtype: torch.dtype) -> Block:

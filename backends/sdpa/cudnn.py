@@ -1,8 +1,12 @@
 """cuDNN's fused attention, through the operators that torch's SDPA calls."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from attnkit.backends.sdpa import blocks
+from attnkit.backends.sdpa.blocks import Block
 from attnkit.backends.sdpa.operands import (
     ALIGNMENT,
     generation,
@@ -30,70 +34,124 @@ def runs_on(device: Device) -> bool:
 
 
 def fits(problem: Problem) -> bool:
-    plain = problem.features.isdisjoint(("q_offset", "window", "mask", "varlen"))
+    """Without a mask, a window or another diagonal is left to the kernel that needs no bias."""
+    features = problem.features
+    fitting = "mask" in features or features.isdisjoint(("q_offset", "window"))
     widest = 256 if problem.device.arch == "sm90" else 128
     narrow = max(problem.head_dim, problem.value_dim) <= widest
-    return plain and narrow and problem.dtype != "float32"
+    able = features.isdisjoint(("mask_grad", "varlen")) and problem.dtype != "float32"
+    return fitting and narrow and able
 
 
 def takes(call: ForwardCall) -> bool:
-    """It needs more than one key, and for a backward pass more than one query."""
-    return call.k.shape[2] > 1 and (call.q.shape[2] > 1 or not call.needs_lse)
+    if call.mask is None:
+        return _takes(call, call.q.shape[2], call.k.shape[2], call.causal)
+    if blocks.may_learn_with_dropout(call) or blocks.common_dtype(call) != call.q.dtype:
+        return False
+    sizes = ((len(band.rows), len(band.keys)) for band in blocks.bands(call, holds_scores=False))
+    return all(_takes(call, *x, False) for x in sizes)
 
 
-def _operands(call: ForwardCall) -> tuple[Tensor, Tensor, Tensor]:
+def _takes(call: ForwardCall, rows: int, keys: int, causal: bool) -> bool:
+    """It needs more than one key, and for a backward pass more than one query. Two ranges of keys
+    would not get the dropout that the whole did.
+    """
+    if call.dropout_p:
+        return keys > 1 and rows > 1 and not _reads_padding(rows, keys, causal)
+    return keys > 1 and (rows > 1 or not call.needs_lse)
+
+
+def _reads_padding(rows: int, keys: int, causal: bool) -> bool:
+    return keys % _KEY_TILE == _KEY_TILE // 2 and (rows > keys or not causal)
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """q, k and v, padded to the nearest head dims that cuDNN has in both directions."""
-    dim, value_dim = call.q.shape[3], call.v.shape[3]
+    dim, value_dim = q.shape[3], v.shape[3]
     if dim <= 128 and value_dim <= 128:
         dim = value_dim = whole_vectors(max(dim, value_dim))
     else:
         dim, value_dim = (192, 128) if dim <= 192 and value_dim <= 128 else (256, 256)
     return (
-        packed_rows(call.q, dim, ALIGNMENT),
-        packed_rows(call.k, dim, ALIGNMENT),
-        packed_rows(call.v, value_dim, ALIGNMENT),
+        packed_rows(q, dim, ALIGNMENT),
+        packed_rows(k, dim, ALIGNMENT),
+        packed_rows(v, value_dim, ALIGNMENT),
     )
+
+
+def _whole(call: ForwardCall) -> Block:
+    """A call without a mask, as one block."""
+    rows, keys = range(call.q.shape[2]), range(call.k.shape[2])
+    return Block(rows, keys, call.causal, dropout_p=call.dropout_p, draws=call.draws)
 
 
 def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:
-    q, k, v = _operands(call)
-    out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
-        q, k, v, None, call.needs_lse, 0.0, call.causal, scale=call.scale
+    if call.mask is not None:
+        return blocks.forward(call, partial(_attend, call.needs_lse), holds_scores=False)
+    out, lse = _attend(call.needs_lse, call.q, call.k, call.v, _whole(call), call.scale)
+    return call.as_output(out), lse
+
+
+def _attend(
+    needs_lse: bool, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float
+) -> tuple[Tensor, Tensor | None]:
+    out, lse, *rest = torch._scaled_dot_product_cudnn_attention(
+        *_operands(q, k, v), block.bias, needs_lse, block.dropout_p, block.causal, scale=scale
     )
-    if v is not call.v:
-        out = out[..., : call.v.shape[3]]
-    return call.as_output(out), lse.view(q.shape[:3]) if call.needs_lse else None
+    if block.draws is not None:
+        block.draws[block.rows] = rest[4:6]  # Philox's seed and offset.
+    if out.shape[3] != v.shape[3]:
+        out = out[..., : v.shape[3]]
+    return out, lse.view(q.shape[:3]) if needs_lse else None
 
 
 def backward(call: BackwardCall) -> Gradients:
     inputs = call.forward
-    q, k, v = _operands(inputs)
-    out, d_out = (packed_rows(x, v.shape[3], ALIGNMENT) for x in (call.out, call.d_out))
-    rows, keys = q.shape[2], k.shape[2]
-    reads_padding = keys % _KEY_TILE == _KEY_TILE // 2 and (rows > keys or not inputs.causal)
-    gradients = _gradients_in_two_parts if reads_padding else _gradients
-    d_q, d_k, d_v = gradients(inputs, q, k, v, out, d_out, call.lse)
-    return Gradients(
-        q=unpadded(d_q, inputs.q), k=unpadded(d_k, inputs.k), v=unpadded(d_v, inputs.v)
+    if inputs.mask is not None:
+        return blocks.backward(call, _differentiate, holds_scores=False)
+    q, k, v = inputs.q, inputs.k, inputs.v
+    d_q, d_k, d_v, _ = _differentiate(
+        q, k, v, _whole(inputs), inputs.scale, call.out, call.lse, call.d_out
     )
+    return Gradients(q=unpadded(d_q, q), k=unpadded(d_k, k), v=unpadded(d_v, v))
 
 
-def _gradients(
-    call: ForwardCall, q: Tensor, k: Tensor, v: Tensor, out: Tensor, d_out: Tensor, lse: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _differentiate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block: Block,
+    scale: float,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    learns_bias: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, None]:
+    dim, value_dim = q.shape[3], v.shape[3]
+    q, k, v = _operands(q, k, v)
+    out, d_out = (packed_rows(x, v.shape[3], ALIGNMENT) for x in (out, d_out))
+    in_two_parts = _reads_padding(q.shape[2], k.shape[2], block.causal)
+    gradients = _gradients_in_two_parts if in_two_parts else _gradients
+    d_q, d_k, d_v = gradients(block, scale, q, k, v, out, d_out, lse)
+    return d_q[..., :dim], d_k[..., :dim], d_v[..., :value_dim], None
+
+
+def _gradients(block: Block, scale: float, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v, out, d_out, lse = tensors
     # torch caches cuDNN's graph by the strides of q, k and v alone, so the others must follow q's.
     out, d_out = _stored_like(q, out), _stored_like(q, d_out)
     unused = torch.empty((), dtype=torch.int64, device=q.device)
+    philox = (unused, unused) if block.draws is None else block.draws[block.rows]
     d_q, d_k, d_v = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-        *(d_out, q, k, v, out, lse.contiguous().unsqueeze(3), unused, unused, None, None, None),
-        *(q.shape[2], k.shape[2], 0.0, call.causal),
-        scale=call.scale,
+        *(d_out, q, k, v, out, lse.contiguous().unsqueeze(3), *philox, block.bias, None, None),
+        *(q.shape[2], k.shape[2], block.dropout_p, block.causal),
+        scale=scale,
     )
     return d_q, d_k, d_v
 
 
 def _gradients_in_two_parts(
-    call: ForwardCall, q: Tensor, k: Tensor, v: Tensor, out: Tensor, d_out: Tensor, lse: Tensor
+    block: Block, scale: float, *tensors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Where the keys end halfway through a tile, cuDNN 9.19 does not mask the other half.
 
@@ -101,11 +159,17 @@ def _gradients_in_two_parts(
     infinite, and dQ becomes NaN. Other key counts are masked. Given the whole call's output and
     LSE, the gradients of any two ranges of keys add up exactly.
     """
+    q, k, v, *pull = tensors
+
+    def of(rows: slice, keys: slice) -> tuple[Tensor, Tensor, Tensor]:
+        own = block if block.bias is None else block._replace(bias=block.bias[..., keys])
+        given = q[:, :, rows], k[:, :, keys], v[:, :, keys], *(x[:, :, rows] for x in pull)
+        return _gradients(own, scale, *given)
+
     cut = k.shape[2] - _LAST_KEYS
-    d_q, first_k, first_v = _gradients(call, q, k[:, :, :cut], v[:, :, :cut], out, d_out, lse)
-    rows = slice(cut if call.causal else 0, None)
-    q, out, d_out, lse = (x[:, :, rows] for x in (q, out, d_out, lse))
-    more_q, last_k, last_v = _gradients(call, q, k[:, :, cut:], v[:, :, cut:], out, d_out, lse)
+    d_q, first_k, first_v = of(slice(None), slice(cut))
+    rows = slice(cut if block.causal else 0, None)
+    more_q, last_k, last_v = of(rows, slice(cut, None))
     d_q[:, :, rows].add_(more_q)
     return d_q, torch.cat([first_k, last_k], 2), torch.cat([first_v, last_v], 2)
 

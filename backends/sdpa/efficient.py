@@ -52,9 +52,11 @@ def _padded(tensor: Tensor) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention.default(
-        *_operands(q, k, v, block), True, 0.0, block.causal, scale=scale
+    out, lse, *philox = torch.ops.aten._scaled_dot_product_efficient_attention.default(
+        *_operands(q, k, v, block), True, block.dropout_p, block.causal, scale=scale
     )
+    if block.draws is not None:
+        block.draws[block.rows] = philox
     return out[..., : v.shape[3]], lse[..., : q.shape[2]]
 
 
@@ -75,8 +77,9 @@ def _differentiate(
     padded = lse.new_full((*lse.shape[:2], rows + -rows % _LSE_ROWS), math.inf)
     padded[..., :rows] = lse
     unused = torch.empty((), dtype=torch.int64, device="cpu")
+    philox = (unused, unused) if block.draws is None else block.draws[block.rows]
     d_q, d_k, d_v, d_bias = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default(
-        *(d_out, *_operands(q, k, v, block), out, padded, unused, unused, 0.0),
+        *(d_out, *_operands(q, k, v, block), out, padded, *philox, block.dropout_p),
         *([True, True, True, learns_bias], block.causal),
         scale=scale,
     )

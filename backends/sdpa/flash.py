@@ -40,7 +40,8 @@ class _Span(NamedTuple):
     def arguments(self, call: ForwardCall) -> tuple[Any, ...]:
         """The kernel trusts its bounds on the lengths, so it never gets the user's hints."""
         causal = self.left is None and self.right == 0
-        return call.cu_seqlens_q, call.cu_seqlens_k, len(self.rows), len(self.keys), 0.0, causal
+        bounds = len(self.rows), len(self.keys)
+        return call.cu_seqlens_q, call.cu_seqlens_k, *bounds, call.dropout_p, causal
 
 
 def runs_on(device: Device) -> bool:
@@ -51,8 +52,10 @@ def runs_on(device: Device) -> bool:
 
 
 def fits(problem: Problem) -> bool:
-    # The backward pass of wider heads needs the shared memory of an A100.
-    roomy = problem.op == "forward" or problem.device.arch in ("sm80", "sm90")
+    # The backward pass of wider heads needs the shared memory of an A100. With dropout, the kernel
+    # of the forward pass must take the backward pass too.
+    forward_alone = problem.op == "forward" and "dropout" not in problem.features
+    roomy = forward_alone or problem.device.arch in ("sm80", "sm90")
     narrow = max(problem.head_dim, problem.value_dim) <= (256 if roomy else 192)
     return narrow and problem.dtype != "float32" and "mask" not in problem.features
 
@@ -108,9 +111,11 @@ def _whole(result: Tensor, lines: range, length: int, offsets: Tensor | None) ->
 def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:
     span, offsets, length = _span(call), call.cu_seqlens_q, call.q.shape[2]
     assert span is not None
-    out, lse, *_ = torch.ops.aten._flash_attention_forward.default(
+    out, lse, rng_state, *_ = torch.ops.aten._flash_attention_forward.default(
         *_operands(call, span), *span.arguments(call), False, **span.options(call)
     )
+    if call.draws is not None:
+        call.draws["rng_state"] = rng_state
     out = call.as_output(_whole(out, span.rows, length, offsets)[..., : call.v.shape[3]])
     if not call.needs_lse:
         return out, None
@@ -130,8 +135,9 @@ def backward(call: BackwardCall) -> Gradients:
         lse = lse[0].masked_fill(lse[0] == -math.inf, math.inf)
     out, d_out = (_token_major(inputs, x, span.rows) for x in (call.out, call.d_out))
     unused = torch.empty(2, dtype=torch.uint64, device=lse.device)
+    rng_state = unused if inputs.draws is None else inputs.draws["rng_state"]
     d_q, d_k, d_v = torch.ops.aten._flash_attention_backward.default(
-        *(d_out, *_operands(inputs, span), out, lse, *span.arguments(inputs), unused, unused),
+        *(d_out, *_operands(inputs, span), out, lse, *span.arguments(inputs), rng_state, unused),
         **span.options(inputs),
     )
     rows = span.rows, inputs.q.shape[2], inputs.cu_seqlens_q

@@ -8,13 +8,18 @@ _NVIDIA, _BEFORE_AMPERE = ("sm*",), ("sm[5-7]?",)
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 _FEATURES = (
     *("causal", "window", "q_offset", "mask", "padding_mask", "float_mask", "mask_grad"),
-    *("varlen", "gqa", "value_dim", "grad", "deterministic"),
+    *("varlen", "gqa", "value_dim", "grad", "deterministic", "dropout"),
 )
 _PACKED = "packed sequences need torch's flash kernel, which"
 
 _EXCLUSIONS = (
     Exclusion(reason="takes float64 on CPUs only", other_than=("cpu",), dtypes=("float64",)),
     Exclusion(reason="has no gradient for a mask on a CPU", archs=("cpu",), has=("mask_grad",)),
+    Exclusion(reason="has no dropout on a CPU or on MPS", archs=("cpu", "mps"), has=("dropout",)),
+    *(
+        Exclusion(reason=f"has no dropout beside {FEATURES[name]}", has=("dropout", name))
+        for name in ("lse", "deterministic")
+    ),
     Exclusion(reason="takes bfloat16 from sm80 on", archs=_BEFORE_AMPERE, dtypes=("bfloat16",)),
     Exclusion(reason=f"{_PACKED} needs sm80", archs=_BEFORE_AMPERE, has=("varlen",)),
     Exclusion(reason=f"{_PACKED} is 16-bit", archs=_NVIDIA, has=("varlen",), dtypes=("float32",)),

@@ -1,14 +1,17 @@
 """torch's public `scaled_dot_product_attention`, on devices whose kernels attnkit does not know.
 
-It gives no LSE, so only its own backward pass can follow it. That runs the forward pass again.
+It gives no LSE, so only its own backward pass can follow it. That runs the forward pass again:
+with dropout, from the same state of the generator and on the same kernel.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.utils.checkpoint import get_device_states, set_device_states
 
 from attnkit.backends.sdpa import blocks
 from attnkit.backends.sdpa.band import dense_band
@@ -24,18 +27,41 @@ def is_enabled() -> bool:
 
 
 def takes(call: ForwardCall) -> bool:
-    return True
+    """A graph's capture forbids reading the generator's state."""
+    return not (call.dropout_p and call.q.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:
+    replayed = call.draws is not None
+    if call.draws is not None:
+        call.draws["switches"] = _cur_sdpa_kernel_backends(with_priority=True)
+        call.draws["generators"] = torch.get_rng_state(), get_device_states(call.q)
+        call.draws["learns_bias"] = blocks.may_learn_with_dropout(call)
+    attend = _attend_as_in_backward if replayed else _attend
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        out, _ = blocks.forward(call, _attend, _may_hold_scores(call, learns=False))
+        out, _ = blocks.forward(call, attend, _may_hold_scores(call, learns=replayed))
     return out, call.new_lse().fill_(math.nan) if call.needs_lse else None
 
 
 def backward(call: BackwardCall) -> Gradients:
-    holds_scores = call.needs_exact_delta or _may_hold_scores(call.forward, learns=True)
-    return blocks.backward(call, _differentiate, holds_scores, widens=call.needs_exact_delta)
+    with _replaying(call.forward):
+        holds_scores = call.needs_exact_delta or _may_hold_scores(call.forward, learns=True)
+        return blocks.backward(call, _differentiate, holds_scores, widens=call.needs_exact_delta)
+
+
+@contextmanager
+def _replaying(call: ForwardCall) -> Iterator[None]:
+    """With dropout, has torch's switches and generators as the forward pass found them."""
+    with ExitStack() as stack:
+        if call.draws is not None:
+            if call.draws["switches"] != _cur_sdpa_kernel_backends(with_priority=True):
+                stack.enter_context(sdpa_kernel(call.draws["switches"], set_priority=True))
+            on_cpu, (devices, states) = call.draws["generators"]
+            kind = call.q.device.type
+            stack.enter_context(torch.random.fork_rng(devices, device_type=kind))
+            torch.set_rng_state(on_cpu)
+            set_device_states(devices, states, device_type=kind)
+        yield
 
 
 def _may_hold_scores(call: ForwardCall, learns: bool) -> bool:
@@ -48,7 +74,7 @@ def _may_hold_scores(call: ForwardCall, learns: bool) -> bool:
         q, k, v = part(q, band.rows), part(k, band.keys), part(v, band.keys)
         try:
             choice = torch._fused_sdp_choice(
-                q, k, v, is_causal=band.cuts_right, enable_gqa=q.shape[1] != k.shape[1]
+                q, k, v, None, call.dropout_p, band.cuts_right, enable_gqa=q.shape[1] != k.shape[1]
             )
         except NotImplementedError:
             return True
@@ -65,10 +91,30 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tupl
     operator = torch.ops.aten.scaled_dot_product_attention.default
     # On these devices `patch_sdpa` may have put attnkit in the operator's place.
     run = operator.decompose if q.device.type in ("cpu", "cuda") else operator
-    out = run(
-        q, k, v, block.bias, 0.0, block.causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    gqa = q.shape[1] != k.shape[1]
+    out = run(q, k, v, block.bias, block.dropout_p, block.causal, scale=scale, enable_gqa=gqa)
     return out, None
+
+
+def _recorded(
+    q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float, learns_bias: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """The output with autograd's graph, and that graph's leaves."""
+    learns_bias = learns_bias if block.draws is None else block.draws["learns_bias"]
+    with recording_gradients(q.device):
+        leaves = [_leaf(x) for x in (q, k, v)]
+        if block.bias is not None:
+            bias = block.bias.clone() if block.bias.is_inference() else block.bias.detach()
+            block = block._replace(bias=bias.requires_grad_(learns_bias))
+            leaves += [bias] * learns_bias
+        return _attend(leaves[0], leaves[1], leaves[2], block, scale)[0], leaves
+
+
+def _attend_as_in_backward(
+    q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float
+) -> tuple[Tensor, None]:
+    """torch chooses its kernel by which inputs need a gradient, and each kernel draws otherwise."""
+    return _recorded(q, k, v, block, scale, False)[0].detach(), None
 
 
 def _differentiate(
@@ -82,11 +128,6 @@ def _differentiate(
     d_out: Tensor,
     learns_bias: bool,
 ) -> Sequence[Tensor | None]:
+    again, leaves = _recorded(q, k, v, block, scale, learns_bias)
     with recording_gradients(q.device):
-        leaves = [_leaf(x) for x in (q, k, v)]
-        if block.bias is not None:
-            bias = block.bias.clone() if block.bias.is_inference() else block.bias.detach()
-            block = block._replace(bias=bias.requires_grad_(learns_bias))
-            leaves += [bias] * learns_bias
-        again, _ = _attend(leaves[0], leaves[1], leaves[2], block, scale)
         return (*torch.autograd.grad(again, leaves, d_out), None)[:4]

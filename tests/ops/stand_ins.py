@@ -9,6 +9,7 @@ from itertools import pairwise
 from unittest import mock
 
 import torch
+from torch.nn.functional import pad
 
 from attnkit.dispatch import planner
 from attnkit.dispatch.device import describe_device
@@ -42,15 +43,37 @@ def _assert_aligned(*tensors):
         assert all(step > 0 and step * tensor.itemsize % 16 == 0 for step in tensor.stride()[:-1])
 
 
-def _gradients(d_out, q, k, v, out, lse, bias, scale):
+def _philox(dropout_p):
+    return torch.randint(2**40, ()) if dropout_p else torch.tensor(0), torch.tensor(4)
+
+
+def _kept(q, k, dropout_p, philox):
+    """What dropout multiplies the weights by. It depends on the shape, as the kernels' may."""
+    if not dropout_p:
+        return 1
+    generator = torch.Generator().manual_seed(int(philox[0] - philox[1]))
+    drawn = torch.rand(*q.shape[:3], k.shape[2], generator=generator, dtype=torch.float64)
+    return (drawn >= dropout_p) / (1 - dropout_p)
+
+
+def _attend(q, k, v, bias, scale, kept):
+    out, lse = oracle(q, k, v, bias, scale=scale)
+    if isinstance(kept, torch.Tensor):
+        k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        weights = (q.double() @ k.mT * scale + bias).softmax(3).nan_to_num(0)
+        out = weights * kept @ v
+    return out, lse
+
+
+def _gradients(d_out, q, k, v, out, lse, bias, scale, kept):
     """From the given output and LSE, as a fused kernel does. The last is that of the bias."""
     group, dtype = q.shape[1] // k.shape[1], q.dtype
     keys, values = (x.double().repeat_interleave(group, 1) for x in (k, v))
     q, out, d_out = q.double(), out.double(), d_out.double()
     weights = (q @ keys.mT * scale + bias - lse[..., None]).exp()
     weights = weights.where(weights.float().isfinite(), torch.inf)
-    d_scores = weights * (d_out @ values.mT - (d_out * out).sum(3, keepdim=True))
-    d_k, d_v = d_scores.mT @ q * scale, weights.mT @ d_out
+    d_scores = weights * (d_out @ values.mT * kept - (d_out * out).sum(3, keepdim=True))
+    d_k, d_v = d_scores.mT @ q * scale, (weights * kept).mT @ d_out
     d_k, d_v = (x.unflatten(1, (-1, group)).sum(2) for x in (d_k, d_v))
     return [x.to(dtype) for x in (d_scores @ keys * scale, d_k, d_v, d_scores)]
 
@@ -60,25 +83,42 @@ def _band(rows, keys, lowest=-math.inf, highest=math.inf):
     return torch.where((lowest <= steps) & (steps <= highest), 0.0, -math.inf)
 
 
+def _cudnn_bias(q, k, bias, causal):
+    band = _band(q.shape[2], k.shape[2], highest=0 if causal else math.inf)
+    if bias is None:
+        return band
+    assert not causal
+    assert (bias.dim(), bias.shape[3], bias.dtype) == (4, k.shape[2], q.dtype)
+    assert bias.stride(3) == 1
+    assert bias.data_ptr() % 16 == bias.stride(2) % 8 == 0
+    return band + bias.double()
+
+
 def _cudnn(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, debug=False, *, scale=None):
     _assert_aligned(q, k, v)
     assert (q.shape[3], v.shape[3]) in ((192, 128), (256, 256)) or q.shape[3] == v.shape[3] <= 128
     assert k.shape[2] > 1
-    out, lse = oracle(q, k, v, causal=causal, q_offset=0, scale=scale)
+    philox = _philox(dropout_p)
+    kept = _kept(q, k, dropout_p, philox)
+    out, lse = _attend(q, k, v, _cudnn_bias(q, k, bias, causal), scale, kept)
     unused = torch.empty(0)
     lse = lse.float().unsqueeze(3) if with_lse else unused
-    return out.to(q.dtype), lse, unused, unused, 0, 0, unused, unused, unused
+    return out.to(q.dtype), lse, unused, unused, 0, 0, *philox, unused
 
 
-def _cudnn_backward(d_out, q, k, v, out, lse, *rest, scale=None):
+def _cudnn_backward(d_out, q, k, v, out, lse, seed, offset, bias, *rest, scale=None):
     _assert_aligned(q, k, v, out, d_out)
     assert out.stride() == d_out.stride()
     assert lse.is_contiguous()
+    assert q.shape[2] > 1
     # cuDNN 9.19 takes the zeros that fill such a last tile for keys.
     keys = k.shape[2]
-    k, v = (torch.nn.functional.pad(x, (0, 0, 0, 64 * (keys % 128 == 64))) for x in (k, v))
-    bias = _band(q.shape[2], k.shape[2], highest=0 if rest[-1] else math.inf)
-    d_q, d_k, d_v, _ = _gradients(d_out, q, k, v, out, lse[..., 0], bias, scale)
+    more, kept = 64 * (keys % 128 == 64), _kept(q, k, rest[-2], (seed, offset))
+    k, v = (pad(x, (0, 0, 0, more)) for x in (k, v))
+    if more:
+        bias, kept = (pad(x, (0, more)) if torch.is_tensor(x) else x for x in (bias, kept))
+    bias = _cudnn_bias(q, k, bias, rest[-1])
+    d_q, d_k, d_v, _ = _gradients(d_out, q, k, v, out, lse[..., 0], bias, scale, kept)
     return d_q, d_k[:, :, :keys], d_v[:, :, :keys]
 
 
@@ -95,10 +135,12 @@ def _efficient_bias(q, k, v, bias, causal):
 
 
 def _efficient(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, *, scale=None):
-    out, lse = oracle(q, k, v, _efficient_bias(q, k, v, bias, causal), scale=scale)
+    philox = _philox(dropout_p)
+    kept = _kept(q, k, dropout_p, philox)
+    out, lse = _attend(q, k, v, _efficient_bias(q, k, v, bias, causal), scale, kept)
     lse = lse.float().masked_fill(lse == -math.inf, 0)
-    lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=math.inf)
-    return out.to(q.dtype), lse, torch.empty(0), torch.empty(0)
+    lse = pad(lse, (0, -q.shape[2] % 32), value=math.inf)
+    return out.to(q.dtype), lse, *philox
 
 
 def _efficient_backward(
@@ -109,7 +151,8 @@ def _efficient_backward(
     assert lse.shape[2] % 32 == 0
     assert (lse[..., q.shape[2] :] == math.inf).all()
     bias = _efficient_bias(q, k, v, bias, causal)
-    return tuple(_gradients(d_out, q, k, v, out, lse[..., : q.shape[2]], bias, scale))
+    kept = _kept(q, k, p, (seed, offset))
+    return tuple(_gradients(d_out, q, k, v, out, lse[..., : q.shape[2]], bias, scale, kept))
 
 
 def _flash_sequences(q, k, v, cu_q, cu_k, most_rows, most_keys, causal, left, right):
@@ -139,12 +182,13 @@ def _flash(q, k, v, *rest, scale, window_size_left=None, window_size_right=None)
     out = torch.full_like(q, math.nan)
     queries, keys, values, outs = _heads_first(q, k, v, out)
     lse = torch.full(queries.shape[:3], math.nan)
-    window = window_size_left, window_size_right
+    window, philox = (window_size_left, window_size_right), torch.stack(_philox(rest[4]))
     for rows, seen, bias in _flash_sequences(q, k, v, *rest[:4], rest[5], *window):
         tensors = queries[:, :, rows], keys[:, :, seen], values[:, :, seen]
-        outs[:, :, rows], lse[:, :, rows] = oracle(*tensors, bias, scale=scale)
+        kept = _kept(*tensors[:2], rest[4], philox)
+        outs[:, :, rows], lse[:, :, rows] = _attend(*tensors, bias, scale, kept)
     lse = lse.masked_fill(lse == -math.inf, math.inf)
-    return out, lse if q.dim() == 4 else lse[0], *[torch.empty(0)] * 3
+    return out, lse if q.dim() == 4 else lse[0], philox, *[torch.empty(0)] * 2
 
 
 def _flash_backward(d_out, q, k, v, out, lse, *rest, scale, **window):
@@ -156,7 +200,8 @@ def _flash_backward(d_out, q, k, v, out, lse, *rest, scale, **window):
         tensors = [
             x[:, :, s] for x, s in zip(_heads_first(d_out, q, k, v, out), spans, strict=True)
         ]
-        own = _gradients(*tensors, lse[..., rows], bias, scale)
+        kept = _kept(*tensors[1:3], rest[4], rest[6])
+        own = _gradients(*tensors, lse[..., rows], bias, scale, kept)
         for total, span, gradient in zip(_heads_first(*found), spans[1:], own, strict=False):
             total[:, :, span] = gradient
     return tuple(found)

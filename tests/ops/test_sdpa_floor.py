@@ -39,6 +39,7 @@ def test_the_default_is_never_reference(chip, tmp_path):
     no_triton = tmp_path / "no-triton.yaml"
     no_triton.write_text("version: 1\nrules:\n  - avoid: [triton]\n")
     options = ("fp16,causal", "fp16,window", "fp16,padding_mask", "fp16,mask_grad", "fp32")
+    options += ("fp16,causal,dropout", "fp32,padding_mask,dropout") * (chip != "mps")
     for sizes, option in product(("2x2048x8x64", "2x1/2048x8/2x256"), options):
         for problem in read_shape(f"{sizes},train,{option}", named_device(chip)):
             assert decide(problem, policy=no_triton).backend == "sdpa"

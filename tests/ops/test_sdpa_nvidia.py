@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnkit
+from attnkit.backends import sdpa as sdpa_module
 from attnkit.backends.sdpa import backend as sdpa
 from attnkit.backends.sdpa import blocks
 from attnkit.dispatch.device import describe_device
@@ -61,17 +62,36 @@ def test_every_kind_of_band(device, kernel):
             check_call(*(x.detach() for x in tensors), **options, return_lse=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_masks_in_several_blocks(device, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("efficient", torch.float16), ("efficient", torch.float32), ("cudnn", torch.float16)],
+    ids=str,
+)
+def test_masks_in_several_blocks(device, kernel, dtype, monkeypatch):
     monkeypatch.setattr(blocks, "_MOST_ENTRIES", 1)
     tensors = half(150, 131, batch=2, kv_heads=2, dim=20, dtype=dtype)
     left_padding = torch.arange(131, device=DEVICE) >= torch.tensor([[0], [70]], device=DEVICE)
     bias = normal(4, 150, 131, dtype=dtype).masked_fill(~left_padding[1], -torch.inf)
     for mask in (left_padding[:, None, None], bias.requires_grad_(), bias[0, 0].detach().float()):
         for causal in (False, True):
-            check_call(*tensors, mask=mask, causal=causal, **on("efficient"))
+            check_call(*tensors, mask=mask, causal=causal, **on(kernel))
             with torch.no_grad():
-                check_call(*tensors, mask=mask, causal=causal, return_lse=True, **on("efficient"))
+                check_call(*tensors, mask=mask, causal=causal, return_lse=True, **on(kernel))
+
+
+@pytest.mark.parametrize("keys", [131, 192])
+def test_cudnn_takes_masks(device, keys, monkeypatch):
+    tensors = half(150, keys, batch=2, kv_heads=2, dim=64)
+    padding = torch.arange(keys, device=DEVICE) >= torch.tensor([[0], [70]], device=DEVICE)
+    masks = padding[:, None, None], normal(4, 150, keys, dtype=torch.float16)
+    calls = [{"mask": mask, "causal": causal} for mask in masks for causal in (False, True)]
+    for options in calls:
+        check_call(*tensors, **options, **on("cudnn"))
+    # Past the first-use checks, no other kernel may step in.
+    monkeypatch.setattr(sdpa_module._FirstAble, "_last_resort", property(pytest.fail))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for options in calls:
+            check_call(*tensors, **options, **on("cudnn"))
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (9, 2)}], ids=str)
