@@ -1,8 +1,14 @@
 version: 1
 description: Defaults for AMD Radeon (RDNA). Reasoned, not measured.
 rules:
-  - name: RDNA has no MFMA instructions for the native kernels, so Triton runs everything
-    when: {arch: ["gfx10??", "gfx11??", "gfx12??"]}
+  # `sdpa` declines where torch has no fused kernel for the card. A window would cost it a bias, and
+  # with dropout a graph could not capture it.
+  - name: torch's fused kernels were tuned for Radeon
+    when: {arch: &chips ["gfx10??", "gfx11??", "gfx12??"], op: [forward, backward], lacks: [window, dropout]}
+    prefer: [sdpa, triton]
+
+  - name: RDNA has no MFMA instructions for the native kernels, so Triton runs the rest
+    when: {arch: *chips}
     prefer: [triton]
 
   - name: on Radeon a decoding tile fits the registers with few keys and no prefetch

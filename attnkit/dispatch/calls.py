@@ -91,6 +91,12 @@ class ForwardCall:
         batch, heads, rows, _ = self.q.shape
         return batch * heads * min(rows, self.k.shape[2]) <= 64 and self.q.itemsize == 2
 
+    @property
+    def cannot_read_offsets(self) -> bool:
+        """Whether a graph's capture forbids reading `cu_seqlens_q` on the host."""
+        offsets = self.cu_seqlens_q
+        return offsets is not None and offsets.is_cuda and torch.cuda.is_current_stream_capturing()
+
     def output_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape `(B, H, Lq, Dv)` of the output, and the strides that the caller expects."""
         batch, heads, rows, _ = self.q.shape

@@ -9,8 +9,6 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from attnkit.backends.sdpa import cpu, cudnn, efficient, flash, public
 from attnkit.backends.sdpa.limits import CAPABILITIES
 from attnkit.dispatch.backend import Backend, Kernel, Knob, Knobs
@@ -39,7 +37,7 @@ class _FirstAble:
         if (call.forward if backward else call).dropout_p:
             return self._dropping_backward(call) if backward else self._dropping_forward(call)
         exact = backward and self._on_nvidia and call.needs_exact_delta
-        if exact and not _cannot_wait(call.forward):
+        if exact and not call.forward.cannot_read_offsets:
             return self._last_resort(call)
         kernel = self._first(call.forward if backward else call)
         if kernel is None:
@@ -53,7 +51,7 @@ class _FirstAble:
         the call once without gradients and once with them, and needs the same dropout.
         """
         # The gradients of a few rows are the last resort's, so their dropout must be as well.
-        few_rows = call.has_few_rows and not _cannot_wait(call)
+        few_rows = call.has_few_rows and not call.cannot_read_offsets
         if call.draws is None or few_rows or (kernel := self._first(call)) is None:
             return self._last_resort(call)
         call.draws["kernel"] = kernel
@@ -81,12 +79,6 @@ class _FirstAble:
         return last_resort_kernel(self._problem)
 
 
-def _cannot_wait(call: ForwardCall) -> bool:
-    """The last resort reads packed offsets on the host, which a graph's capture forbids."""
-    offsets = call.cu_seqlens_q
-    return offsets is not None and offsets.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 class SdpaBackend(Backend):
     name = "sdpa"
     capabilities = CAPABILITIES
@@ -109,6 +101,9 @@ class SdpaBackend(Backend):
         return device.arch != "cpu"
 
     def variants(self, problem: Problem) -> Sequence[Knobs]:
+        if problem.device.arch.startswith("gfx1"):
+            # torch has kernels for some Radeons only, and its plain maths must not displace Triton.
+            return ({},) if public.has_fused_kernel(problem) else ()
         if problem.device.vendor != "nvidia":
             return ({},)
         return [{"torch_kernel": name} for name in _able(problem)]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.backends.common.band import Band, dense_band
 from attnkit.backends.common.masks import hidden_by, mask_tile
-from attnkit.backends.sdpa.band import Band, dense_band
-from attnkit.backends.sdpa.operands import nothing_seen, part, unpadded
+from attnkit.backends.common.operands import nothing_seen, part, unpadded
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 
 # A block has at most this many entries of bias, or scores, as long as that leaves the least rows.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from attnkit.backends.sdpa.operands import nothing_seen, packed_rows, part, unpadded
+from attnkit.backends.common.operands import nothing_seen, packed_rows, part, unpadded
 from attnkit.backends.sdpa.pieces import Piece, pieces
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 

@@ -5,15 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnkit.backends.sdpa import blocks
-from attnkit.backends.sdpa.blocks import Block
-from attnkit.backends.sdpa.operands import (
+from attnkit.backends.common.operands import (
     ALIGNMENT,
     generation,
     packed_rows,
     unpadded,
     whole_vectors,
 )
+from attnkit.backends.sdpa import blocks
+from attnkit.backends.sdpa.blocks import Block
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.problem import Problem

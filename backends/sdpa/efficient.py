@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnkit.backends.common.operands import ALIGNMENT, generation, packed_rows, whole_vectors
 from attnkit.backends.sdpa import blocks
 from attnkit.backends.sdpa.blocks import Block
-from attnkit.backends.sdpa.operands import ALIGNMENT, generation, packed_rows, whole_vectors
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.problem import Problem

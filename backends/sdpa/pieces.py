@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.backends.common.band import band_of
 from attnkit.backends.common.masks import HIGHEST_HIDING, hidden_by, mask_tile
-from attnkit.backends.sdpa.band import band_of
 from attnkit.dispatch.calls import ForwardCall
 
 # A block's bias has at most this many entries, as long as that leaves it the least rows.

@@ -13,12 +13,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from attnkit.backends.common.band import dense_band
+from attnkit.backends.common.operands import part
 from attnkit.backends.sdpa import blocks
-from attnkit.backends.sdpa.band import dense_band
 from attnkit.backends.sdpa.blocks import Block
-from attnkit.backends.sdpa.operands import part
 from attnkit.dispatch.autograd import recording_gradients
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
+from attnkit.dispatch.problem import Problem
+
+_PROBE_LENGTH = 16
 
 
 def is_enabled() -> bool:
@@ -29,6 +32,37 @@ def is_enabled() -> bool:
 def takes(call: ForwardCall) -> bool:
     """A graph's capture forbids reading the generator's state."""
     return not (call.dropout_p and call.q.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def has_fused_kernel(problem: Problem) -> bool:
+    """Asks torch about a small call of this kind. For a GPU that is only described, it has."""
+    if not problem.device.present:
+        return True
+    device = torch.device("cpu" if problem.device.emulated else "cuda")
+    has = problem.features.__contains__
+
+    def new(heads: int, width: int, learns: bool) -> Tensor:
+        shape, dtype = (1, heads, _PROBE_LENGTH, width), getattr(torch, problem.dtype)
+        return torch.empty(shape, dtype=dtype, device=device, requires_grad=learns)
+
+    with recording_gradients(device):
+        q = new(problem.heads, problem.head_dim, has("grad"))
+        k, v = (
+            new(problem.kv_heads, x, has("grad")) for x in (problem.head_dim, problem.value_dim)
+        )
+        bias = new(1, _PROBE_LENGTH, has("mask_grad")) if has("mask") else None
+        return _is_fused(q, k, v, bias, 0.1 * has("dropout"), False)
+
+
+def _is_fused(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout_p: float, causal: bool
+) -> bool:
+    gqa = q.shape[1] != k.shape[1]
+    try:
+        choice = torch._fused_sdp_choice(q, k, v, bias, dropout_p, causal, enable_gqa=gqa)
+    except NotImplementedError:
+        return False
+    return bool(choice != SDPBackend.MATH.value)
 
 
 def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:
@@ -72,13 +106,7 @@ def _may_hold_scores(call: ForwardCall, learns: bool) -> bool:
     with recording_gradients(call.q.device):
         q, k, v = (_leaf(x, learns) for x in (call.q, call.k, call.v))
         q, k, v = part(q, band.rows), part(k, band.keys), part(v, band.keys)
-        try:
-            choice = torch._fused_sdp_choice(
-                q, k, v, None, call.dropout_p, band.cuts_right, enable_gqa=q.shape[1] != k.shape[1]
-            )
-        except NotImplementedError:
-            return True
-    return bool(choice == SDPBackend.MATH.value)
+        return not _is_fused(q, k, v, None, call.dropout_p, band.cuts_right)
 
 
 def _leaf(tensor: Tensor, learns: bool = True) -> Tensor:

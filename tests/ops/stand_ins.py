@@ -65,26 +65,29 @@ def _attend(q, k, v, bias, scale, kept):
     return out, lse
 
 
-def _gradients(d_out, q, k, v, out, lse, bias, scale, kept):
+def fused_gradients(d_out, q, k, v, out, lse, bias, scale, kept, softcap=0, d_lse=0):
     """From the given output and LSE, as a fused kernel does. The last is that of the bias."""
     group, dtype = q.shape[1] // k.shape[1], q.dtype
     keys, values = (x.double().repeat_interleave(group, 1) for x in (k, v))
     q, out, d_out = q.double(), out.double(), d_out.double()
-    weights = (q @ keys.mT * scale + bias - lse[..., None]).exp()
+    scores = q @ keys.mT * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    weights = (scores + bias - lse[..., None]).exp()
     weights = weights.where(weights.float().isfinite(), torch.inf)
-    d_scores = weights * (d_out @ values.mT * kept - (d_out * out).sum(3, keepdim=True))
+    d_scores = weights * (d_out @ values.mT * kept - (d_out * out).sum(3, keepdim=True) + d_lse)
+    d_scores = d_scores * (1 - (scores / softcap) ** 2) if softcap else d_scores
     d_k, d_v = d_scores.mT @ q * scale, (weights * kept).mT @ d_out
     d_k, d_v = (x.unflatten(1, (-1, group)).sum(2) for x in (d_k, d_v))
     return [x.to(dtype) for x in (d_scores @ keys * scale, d_k, d_v, d_scores)]
 
 
-def _band(rows, keys, lowest=-math.inf, highest=math.inf):
+def band_bias(rows, keys, lowest=-math.inf, highest=math.inf):
     steps = torch.arange(keys) - torch.arange(rows)[:, None]
     return torch.where((lowest <= steps) & (steps <= highest), 0.0, -math.inf)
 
 
 def _cudnn_bias(q, k, bias, causal):
-    band = _band(q.shape[2], k.shape[2], highest=0 if causal else math.inf)
+    band = band_bias(q.shape[2], k.shape[2], highest=0 if causal else math.inf)
     if bias is None:
         return band
     assert not causal
@@ -118,14 +121,14 @@ def _cudnn_backward(d_out, q, k, v, out, lse, seed, offset, bias, *rest, scale=N
     if more:
         bias, kept = (pad(x, (0, more)) if torch.is_tensor(x) else x for x in (bias, kept))
     bias = _cudnn_bias(q, k, bias, rest[-1])
-    d_q, d_k, d_v, _ = _gradients(d_out, q, k, v, out, lse[..., 0], bias, scale, kept)
+    d_q, d_k, d_v, _ = fused_gradients(d_out, q, k, v, out, lse[..., 0], bias, scale, kept)
     return d_q, d_k[:, :, :keys], d_v[:, :, :keys]
 
 
 def _efficient_bias(q, k, v, bias, causal):
     _assert_aligned(q, k, v)
     assert q.shape[1] == k.shape[1]
-    band = _band(q.shape[2], k.shape[2], highest=0 if causal else math.inf)
+    band = band_bias(q.shape[2], k.shape[2], highest=0 if causal else math.inf)
     if bias is None:
         return band
     assert (bias.shape, bias.dtype) == ((*q.shape[:3], k.shape[2]), q.dtype)
@@ -152,7 +155,7 @@ def _efficient_backward(
     assert (lse[..., q.shape[2] :] == math.inf).all()
     bias = _efficient_bias(q, k, v, bias, causal)
     kept = _kept(q, k, p, (seed, offset))
-    return tuple(_gradients(d_out, q, k, v, out, lse[..., : q.shape[2]], bias, scale, kept))
+    return tuple(fused_gradients(d_out, q, k, v, out, lse[..., : q.shape[2]], bias, scale, kept))
 
 
 def _flash_sequences(q, k, v, cu_q, cu_k, most_rows, most_keys, causal, left, right):
@@ -171,16 +174,16 @@ def _flash_sequences(q, k, v, cu_q, cu_k, most_rows, most_keys, causal, left, ri
         assert rows <= most_rows
         assert keys <= most_keys
         limits = () if left is None else (keys - rows - left, keys - rows + right)
-        yield slice(first, stop), slice(first_key, key_stop), _band(rows, keys, *limits)
+        yield slice(first, stop), slice(first_key, key_stop), band_bias(rows, keys, *limits)
 
 
-def _heads_first(*tensors):
+def heads_first(*tensors):
     return [(x if x.dim() == 4 else x[None]).transpose(1, 2) for x in tensors]
 
 
 def _flash(q, k, v, *rest, scale, window_size_left=None, window_size_right=None):
     out = torch.full_like(q, math.nan)
-    queries, keys, values, outs = _heads_first(q, k, v, out)
+    queries, keys, values, outs = heads_first(q, k, v, out)
     lse = torch.full(queries.shape[:3], math.nan)
     window, philox = (window_size_left, window_size_right), torch.stack(_philox(rest[4]))
     for rows, seen, bias in _flash_sequences(q, k, v, *rest[:4], rest[5], *window):
@@ -197,12 +200,10 @@ def _flash_backward(d_out, q, k, v, out, lse, *rest, scale, **window):
     window = window.get("window_size_left"), window.get("window_size_right")
     for rows, keys, bias in _flash_sequences(q, k, v, *rest[:4], rest[5], *window):
         spans = rows, rows, keys, keys, rows
-        tensors = [
-            x[:, :, s] for x, s in zip(_heads_first(d_out, q, k, v, out), spans, strict=True)
-        ]
+        tensors = [x[:, :, s] for x, s in zip(heads_first(d_out, q, k, v, out), spans, strict=True)]
         kept = _kept(*tensors[1:3], rest[4], rest[6])
-        own = _gradients(*tensors, lse[..., rows], bias, scale, kept)
-        for total, span, gradient in zip(_heads_first(*found), spans[1:], own, strict=False):
+        own = fused_gradients(*tensors, lse[..., rows], bias, scale, kept)
+        for total, span, gradient in zip(heads_first(*found), spans[1:], own, strict=False):
             total[:, :, span] = gradient
     return tuple(found)
 

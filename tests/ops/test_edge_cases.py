@@ -258,6 +258,7 @@ def test_dropout_twice_gives_a_new_mask_unless_seeded(backend):
     torch.manual_seed(3)
     assert not torch.equal(first, second)
     assert torch.equal(run(), first)
+    skip_unless_claimed(backend, *tensors, dropout_p=0.5, dropout_seed=7)
     assert torch.equal(run(dropout_seed=7), run(dropout_seed=torch.tensor(7, device=DEVICE)))
 
 

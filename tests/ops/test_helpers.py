@@ -137,7 +137,9 @@ def test_explain_gives_every_reason_and_runs_nothing():
     state = torch.get_rng_state()
     decision = attnkit.explain(*tensors, softcap=2.0, dropout_p=0.1)
     assert decision.backend == "reference"
-    assert [why.split("(")[1] for why in decision.rejected["sdpa"]] == ["dropout)", "softcap)"]
+    softcap, dropout = decision.rejected["sdpa"]
+    assert "(softcap)" in softcap
+    assert "no dropout on a CPU" in dropout
     assert torch.equal(torch.get_rng_state(), state)
     assert "policies/cpu.yaml" in str(attnkit.explain(*tensors))
 

@@ -37,7 +37,7 @@ def tensors(rows=150, keys=150):
 )
 def test_the_default_is_never_reference(chip, tmp_path):
     no_triton = tmp_path / "no-triton.yaml"
-    no_triton.write_text("version: 1\nrules:\n  - avoid: [triton]\n")
+    no_triton.write_text("version: 1\nrules:\n  - avoid: [triton, fa4]\n")
     options = ("fp16,causal", "fp16,window", "fp16,padding_mask", "fp16,mask_grad", "fp32")
     options += ("fp16,causal,dropout", "fp32,padding_mask,dropout") * (chip != "mps")
     for sizes, option in product(("2x2048x8x64", "2x1/2048x8/2x256"), options):
@@ -99,3 +99,14 @@ def test_a_cpu_follows_torchs_switch():
     with sdpa_kernel(SDPBackend.MATH), torch.profiler.profile() as profile:
         check_call(*tensors(20, 30), backend="sdpa")
     assert not any("flash" in event.name for event in profile.events())
+
+
+def test_a_radeon_gets_torchs_call_first_only_where_that_is_fused(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    q, k, v = tensors(20, 30)
+    with dispatched_as("gfx1100"):
+        assert attnkit.explain(q, k, v).backend == "sdpa"
+        check_call(q, k, v, causal=True)
+        # The CPU's kernel, which stands in, has no gradient for a mask.
+        learned = attnkit.explain(q, k, v, torch.zeros(20, 30, requires_grad=True))
+        assert learned.rejected["sdpa"] == ["has no kernel that fits gfx1100"]

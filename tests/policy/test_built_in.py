@@ -77,12 +77,12 @@ def test_on_a_dcu_hip_is_first():
         ("gfx90a", "gfx90a", "hip", "hip"),
         ("gfx942", "gfx942", "hip", "hip"),
         ("gfx950", "gfx950", "hip", "hip"),
-        ("gfx1100", "rdna", "triton", "triton"),
+        ("gfx1100", "rdna", "sdpa", "sdpa"),
         ("sm80", "sm80", "sdpa", "triton"),
         ("sm86", "sm86", "sdpa", "triton"),
         ("sm89", "sm86", "sdpa", "triton"),
         ("sm90", "sm90", "cuda", "cuda"),
-        ("sm100", "sm100", "sdpa", "triton"),
+        ("sm100", "sm100", "sdpa", "sdpa"),
     ],
 )
 def test_each_chip_has_its_defaults(arch, file, plain, masked):

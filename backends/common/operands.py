@@ -1,4 +1,4 @@
-"""Tensors in the form that torch's fused kernels need, which their private operators assume."""
+"""Tensors in the form that other libraries' fused kernels need, and their private calls assume."""
 
 import math
 
