@@ -10,6 +10,7 @@ extends:
   - gfx950
   - cdna-serving
   - rdna
+  - mma-serving
   - sm80
   - sm86
   - sm90

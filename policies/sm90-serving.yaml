@@ -1,6 +1,14 @@
 version: 1
 description: Tiles for the native serving kernels on NVIDIA Hopper. Measured on an H200.
 rules:
+  - name: 32 keys a step for the largest heads in 64-row tiles, to fit a second stage
+    when:
+      backend: cuda
+      op: paged
+      head_dim: {above: 256}
+      any: [{q_len: {above: 1}}, {group_size: {above: 16}}, {has: batch_invariant}]
+    set: {block_n: 32}
+
   - name: one tile size for decode and prefill under batch_invariant
     when: {backend: cuda, op: paged, has: batch_invariant}
     set: {block_m: 64, block_n: 64}
@@ -35,8 +43,16 @@ rules:
     when: {backend: cuda, op: paged, any: [{batch: 1}, {kv_len: {max: 1024}}]}
     set: {schedule: tiles}
 
+  - name: 16 keys a step for decoding with the largest heads, to keep a stage at 32 KiB
+    when:
+      backend: cuda
+      op: paged
+      head_dim: {above: 256}
+      any: &held_in_16_bits [{kv_dtype: [bf16, fp16]}, {has: page_scales}]
+    set: {block_n: 16}
+
   - name: 32 keys a step for decoding with large heads, to keep a stage at 32 KiB
-    when: {backend: cuda, op: paged, q_len: {max: 2}, head_dim: {above: 128}, kv_dtype: [bf16, fp16]}
+    when: {backend: cuda, op: paged, q_len: {max: 2}, head_dim: {above: 128}, any: *held_in_16_bits}
     set: {block_n: 32}
 
   - name: 128 keys a step for decoding with small heads or FP8 pages, to fill a stage
@@ -44,7 +60,7 @@ rules:
       backend: cuda
       op: paged
       q_len: {max: 2}
-      any: [{head_dim: {max: 64}}, {head_dim: {max: 128}, kv_dtype: float8_*}]
+      any: [{head_dim: {max: 64}}, {head_dim: {max: 128}, kv_dtype: float8_*, lacks: page_scales}]
     set: {block_n: 128}
 
   - name: 128 keys a step on a small grid, where each block has all of the shared memory
@@ -94,7 +110,7 @@ rules:
     when: {backend: cuda, op: paged}
     set: {block_m: 128, block_n: 128, schedule: tiles}
 
-  - name: 64-row tiles for MLA over an FP8 cache, which only those can read
+  - name: 64-row tiles for MLA over an FP8 cache, so that it is widened as few times as may be
     when: {backend: cuda, op: mla_decode, kv_dtype: float8_*}
     set: {block_m: 64, block_n: 64, schedule: stream_k}
 

@@ -47,6 +47,12 @@ def _quick_interpreter():
         builder.options = replace(builder.options, sanitize_overflow=False)
 
 
+@pytest.fixture
+def arch(request):
+    """The CUDA simulator's chip. A test with a parameter of this name chooses another."""
+    return request.config.getoption("--simulated-arch", "sm90")
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if HAS_GPU else "cpu")

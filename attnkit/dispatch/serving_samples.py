@@ -198,11 +198,12 @@ def _latent_and_rope(draw: Sampler, joint: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _packed_parts(draw: Sampler, packed: PackedFormat, pool: tuple[int, ...]) -> Parts:
-    """Kernels take the parts with any strides, so these need not share their memory."""
+    """They need not share their memory, but each token's scales start a word, as in a cache."""
     low, high = (126, 129) if packed.scale_dtype == torch.uint8 else (0.5, 1.5)
+    padded = packed.groups + -packed.groups % 4
     return Parts(
         draw.normal(draw.kv_dtype, *pool, packed.coded_dim),
-        draw.uniform(low, high, *pool, packed.groups).to(packed.scale_dtype),
+        draw.uniform(low, high, *pool, padded).to(packed.scale_dtype)[..., : packed.groups],
         draw.normal(torch.bfloat16, *pool, packed.dim - packed.coded_dim),
     )
 

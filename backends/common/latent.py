@@ -25,26 +25,35 @@ def as_compiled(problem: Problem) -> Problem:
 def with_zero_rope(call: MlaDecodeCall, zeros: Tensor) -> MlaDecodeCall:
     """For keys without a rope part. `zeros` holds `ROPE_DIM` of the queries' elements.
 
-    Some of each key's own channels stand in for it, and meet those zeros.
+    Some of each key's own channels stand in for it, and meet those zeros. A packed cache's
+    bfloat16 channels, which arrive as the rope part, stay.
     """
     q_rope = zeros.view(call.q_latent.dtype).expand(*call.q_latent.shape[:3], ROPE_DIM)
-    return replace(call, q_rope=q_rope, rope_pages=call.latent_pages[..., :ROPE_DIM])
+    pages = call.rope_pages if call.rope_pages.shape[3] else call.latent_pages[..., :ROPE_DIM]
+    return replace(call, q_rope=q_rope, rope_pages=pages)
 
 
-def with_single_slots(steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
-    """A sparse call as a dense one, whose pages have one slot and whose sequences one query.
+def with_slot_table(steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
+    """A sparse call whose sequences have one query, and whose table no negative slot.
 
-    Its table and lengths are unwritten: csrc/common/slot_lists.h fills them.
+    The table and the lengths are unwritten: csrc/common/slot_lists.h fills them.
     """
     return replace(
         call,
         q_latent=steps.flattened(call.q_latent).unsqueeze(1),
         q_rope=steps.flattened(call.q_rope).unsqueeze(1),
         out=call.out.flatten(0, 1).unsqueeze(1),
-        latent_pages=call.latent_pages.flatten(0, 1).unsqueeze(1),
-        rope_pages=call.rope_pages.flatten(0, 1).unsqueeze(1),
         block_table=steps.empty(call.block_table.shape, torch.int32),
         kv_lengths=steps.empty(call.kv_lengths.shape, torch.int32),
+    )
+
+
+def with_single_slots(steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
+    """The same as a dense call, whose pages have one slot. The pool must have no gaps."""
+    return replace(
+        with_slot_table(steps, call),
+        latent_pages=call.latent_pages.flatten(0, 1).unsqueeze(1),
+        rope_pages=call.rope_pages.flatten(0, 1).unsqueeze(1),
         sparse=False,
     )
 
@@ -62,5 +71,5 @@ def slot_lists(
         "stride": sparse.block_table.stride(0),
         "tokens": sparse.block_table.shape[0],
         "topk": sparse.block_table.shape[1],
-        "last_slot": min(len(dense.latent_pages), 2**31) - 1,
+        "last_slot": min(dense.latent_pages.shape[:2].numel(), 2**31) - 1,
     }

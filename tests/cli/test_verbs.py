@@ -112,7 +112,11 @@ def test_a_backend_that_cannot_run_on_the_device_gets_one_line_with_that_reason(
 
 @pytest.mark.parametrize("op", OPS)
 def test_explain_has_defaults_for_every_op(command, op):
-    assert command(f"explain --arch sm80 --op {op} --json").json["backend"] in ("triton", "sdpa")
+    assert command(f"explain --arch sm80 --op {op} --json").json["backend"] in (
+        "cuda",
+        "triton",
+        "sdpa",
+    )
 
 
 def test_typed_sizes_make_the_problem_that_the_call_would():

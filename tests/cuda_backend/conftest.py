@@ -6,12 +6,6 @@ from tests.cuda_backend.simulator import simulated
 
 
 @pytest.fixture
-def arch():
-    """The simulator's chip. A test that has a parameter of this name chooses another."""
-    return "sm90"
-
-
-@pytest.fixture
 def simulator(tmp_path_factory, arch):
     pytest.importorskip("cuda.bindings.nvrtc")
     if not shutil.which("c++"):

@@ -1,4 +1,4 @@
-"""The paged, MLA and FP8 Hopper kernels compile without spills or serialised matmuls."""
+"""The paged, MLA and FP8 kernels compile without spills or serialised matmuls."""
 
 from dataclasses import replace
 from itertools import product
@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from attnkit.backends.cuda import backend
+from attnkit.backends.cuda.chips import CHIPS
 from attnkit.dispatch.decision import decide
 from attnkit.functions.trace import trace
-from tests.cuda_backend.compiling import assert_compiles_cleanly, hopper_problem
+from tests.cuda_backend.compiling import assert_compiles_cleanly, hopper_problem, on_chip
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -40,6 +41,23 @@ def mla(heads, q_len=1, features="causal", **more):
     return hopper_problem("mla_decode", 576, 512, features, **sizes)
 
 
+def packed(token_bytes, features="indices"):
+    problem = mla(128, features=f"{features} packed_{token_bytes}", kv_dtype=E4M3)
+    return replace(problem, head_dim=576 if token_bytes == 656 else 512)
+
+
+def scaled(q_len, dims=(128, 128), pages="int8", alignment=4):
+    return paged(q_len, dims, "causal page_scales", pages, alignment=alignment)
+
+
+def on(arch, problem):
+    """In float16 on a chip that lacks bfloat16."""
+    if not CHIPS[arch].bfloat16:
+        pages = problem.kv_dtype.replace("bfloat16", "float16")
+        problem = replace(problem, dtype="float16", kv_dtype=pages)
+    return on_chip(arch, problem)
+
+
 def fp8(dims, features="scales", dtype=E4M3):
     return hopper_problem("forward", *dims, features, dtype)
 
@@ -57,6 +75,18 @@ SAMPLE = [
     mla(128, features="indices scales", kv_dtype=E4M3),
     fp8((128, 128)),
     fp8((256, 256), "causal", E5M2),
+    packed(584),
+    on("sm75", scaled(1, (512, 512))),
+    on("sm80", paged(4096)),
+    on("sm120", mla(128)),
+]
+ON_EVERY_CHIP = [
+    *(paged(q_len, dims) for q_len, dims in product((1, 4096), (*DIMS, (512, 512)))),
+    *(paged(q_len, features=f"{EVERY_OPTION} scales", pages=E4M3) for q_len in (1, 4096)),
+    *(scaled(q_len, pages=pages) for q_len, pages in product((1, 4096), ("int8", E4M3))),
+    *(with_functions(paged(q_len, features="causal varlen")) for q_len in (1, 4096)),
+    mla(16),
+    mla(128, features="indices scales", kv_dtype=E4M3),
 ]
 REST = [
     *(
@@ -69,12 +99,14 @@ REST = [
     *(mla(heads, 2, "causal varlen window sinks") for heads in (8, 128)),
     mla(16, 2, "causal varlen scales latent_heads", kv_dtype=E5M2, kv_heads=2),
     *(fp8(dims, features) for dims in DIMS for features in ("scales causal", "scales mask")),
+    *(on(arch, problem) for arch in CHIPS for problem in ON_EVERY_CHIP),
+    *(on(arch, packed(size)) for arch in CHIPS if arch != "sm75" for size in (656, 584, 528)),
 ]
 
 
 def name_of(problem):
     sizes = f"{problem.q_len}x{problem.heads}x{problem.head_dim}"
-    return f"{problem.op}-{sizes}-{problem.kv_dtype}-{len(problem.features)}"
+    return f"{problem.device.arch}-{problem.op}-{sizes}-{problem.kv_dtype}-{len(problem.features)}"
 
 
 def pytest_generate_tests(metafunc):
@@ -113,3 +145,17 @@ def test_every_claimed_size_has_each_tile_height(pages):
     for dims in product(range(16, 257, 48), repeat=2):
         variants = backend.variants(paged(1, dims, pages=pages))
         assert {knobs["block_m"] for knobs in variants if knobs["prefetch"]} == {16, 64, 128}
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_serving_calls_are_native_by_default(arch):
+    for problem in (paged(1), paged(4096, (192, 128)), paged(1, (512, 512)), scaled(1), mla(128)):
+        assert decide(on(arch, problem)).backend == "cuda"
+
+
+@pytest.mark.parametrize("arch", ["sm75", "sm86", "sm90"])
+def test_every_claimed_size_has_a_variant(arch):
+    for dims, pages in product(
+        product((16, 128, 144, 256, 272, 512), repeat=2), ("bfloat16", E4M3)
+    ):
+        assert backend.variants(on(arch, paged(1, dims, pages=pages)))

@@ -1,4 +1,6 @@
-"""The logic of the paged, MLA and FP8 Hopper kernels, on the CPU simulator."""
+"""The logic of the paged and MLA kernels, and of FP8 on Hopper, on the CPU simulator."""
+
+from itertools import product
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from attnkit import KernelError, paged_attention
 from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Shape, check_call, serving
 from tests.cuda_backend.other_suites import passed_on_the_simulator
-from tests.cuda_backend.simulator import DEVICE
+from tests.cuda_backend.simulator import DEVICE, simulated_device
 
 E4M3 = "float8_e4m3fn"
 SHAPES = (Shape(2, 1, 420), Shape(1, 23, 167))
@@ -30,6 +32,11 @@ def mla(rows, heads, features="causal", dims=(576, 512), **more):
     return paged(rows, rows, "stream_k", features, dims, **more)
 
 
+def packed(rows, token_bytes, features):
+    dims = (576 if token_bytes == 656 else 512, 512)
+    return mla(rows, 5, f"packed_{token_bytes} {features}", dims, kv_dtype=E4M3)
+
+
 DECODE = paged(16, 64, "stream_k", OPTIONS, (64, 64), page_size=7)
 SAMPLE = [
     DECODE,
@@ -47,13 +54,42 @@ SAMPLE = [
         head_counts=(6, 2),
     ),
 ]
+# Each with its chip. The second list runs only with --exhaustive.
+FORMATS_AND_CHIPS = [
+    ("sm90", paged(16, 16, "stream_k", "causal gqa", (512, 512))),
+    ("sm90", packed(64, 584, "indices sinks")),
+    ("sm80", paged(64, 32, "tiles", OPTIONS, (96, 48), page_size=7, kv_dtype=E4M3)),
+    ("sm86", packed(16, 656, "causal")),
+    ("sm75", paged(16, 64, "stream_k", "causal mask_mod", (64, 64), dtype="float16")),
+]
+MORE_FORMATS_AND_CHIPS = [
+    ("sm90", paged(64, 32, "tiles", OPTIONS, (512, 512))),
+    ("sm90", paged(16, 32, "tiles", "causal scales", (320, 272), kv_dtype=E4M3)),
+    ("sm90", paged(128, 64, "tiles", "causal page_scales", (96, 48), kv_dtype="int8")),
+    ("sm90", paged(16, 64, "stream_k", f"{OPTIONS} page_scales", kv_dtype=E4M3)),
+    ("sm90", packed(64, 656, "indices")),
+    ("sm90", packed(64, 528, "causal window")),
+    ("sm90", mla(64, 40, "indices padded_pages")),
+    ("sm80", paged(16, 64, "stream_k", "causal scales", kv_dtype=E4M3)),
+    ("sm80", paged(64, 64, "mixed", "causal varlen")),
+    ("sm89", paged(32, 16, "tiles", "causal batch_invariant", (256, 256))),
+    ("sm120", paged(32, 32, "stream_k", "causal varlen mask_mod score_mod")),
+    ("sm121", packed(16, 528, "indices")),
+    ("sm75", mla(16, 20, dtype="float16")),
+]
 
 
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
-        ops = ("paged", "mla_decode") * metafunc.config.getoption("--exhaustive")
-        generated = [case for op in ops for case in serving.cases(backend, DEVICE, op)]
-        metafunc.parametrize("case", SAMPLE + generated, ids=lambda case: case.id)
+        chosen = [("sm90", case) for case in SAMPLE] + FORMATS_AND_CHIPS
+        if metafunc.config.getoption("--exhaustive"):
+            chosen += MORE_FORMATS_AND_CHIPS + [
+                (arch, case)
+                for arch, op in product(("sm90", "sm80", "sm75"), ("paged", "mla_decode"))
+                for case in serving.cases(backend, simulated_device(arch), op)
+            ]
+        ids = [f"{arch}-{case.id}" for arch, case in chosen]
+        metafunc.parametrize(("arch", "case"), chosen, ids=ids)
 
 
 def test_case(simulator, case):
@@ -67,6 +103,25 @@ def test_the_edge_cases_of_every_backend(simulator, request):
     topics = "paged", "schedules", "hidden_pages", "faults"
     files = [f"tests/serving/test_{topic}.py" for topic in topics]
     assert passed_on_the_simulator(chosen, *files) >= 11
+
+
+def test_int8_pages_with_a_scale_after_each_key_are_aligned_to_4_bytes(simulator):
+    check_scales_after_keys(64)
+
+
+def check_scales_after_keys(rows, device="cpu", dtype=torch.bfloat16):
+    """vLLM's layout, with queries and an output that are no better aligned, and a padding row."""
+    torch.manual_seed(0)
+    raw = torch.randint(256, (9, 16, 2, 2, 32 + 4), dtype=torch.uint8).to(device)
+    scales = raw[..., 32:].view(torch.float32)[..., 0].uniform_(0.005, 0.02).unbind(3)
+    q, out = torch.randn(2, 22, 4, 32 + 2, dtype=dtype).to(device)[..., 2:]
+    indices = ([[8, 1, 4, 2, 0, 7], [3, 5, 6, 0, 0, 0]], [90, 40], [0, 1, 21])
+    table, lengths, offsets = (torch.tensor(x, dtype=torch.int32, device=device) for x in indices)
+    options = dict(zip(("k_page_scales", "v_page_scales"), scales, strict=True))
+    options |= {"cu_seqlens_q": offsets, "out": out, "backend": "cuda"}
+    knobs = {"block_m": rows, "block_n": 32, "schedule": "tiles", "kv_splits": 2}
+    pages = raw[..., :32].view(torch.int8).unbind(3)
+    serving.check_paged(q, *pages, table, lengths, **options, knobs=knobs)
 
 
 def reported_steps(simulator, what):

@@ -32,7 +32,7 @@ def test_a_chip_goes_by_its_cards_name_or_torchs(name, vendor, arch, tmp_path):
         assert (decide(problem, policy=policy).backend == "reference") == chosen
 
 
-@pytest.mark.parametrize("arch", ["sm75", "gfx900", "gfx906", "mps"])
+@pytest.mark.parametrize("arch", ["sm70", "gfx900", "gfx906", "mps"])
 def test_a_backend_with_no_kernel_for_a_chip_is_not_available_there(arch):
     listed = attnkit.list_backends(describe_device(arch))
     assert {info.name for info in listed if info.available} == {"reference", "sdpa"}

@@ -11,7 +11,7 @@ from attnkit.dispatch import faults
 from attnkit.testing import assert_accurate_quantized, serving
 from attnkit.testing.serving.packed import DIMS
 from tests.ops.support import DEVICE, normal
-from tests.serving.support import MLA_SCALE, every_backend, ints, on, same_bits
+from tests.serving.support import BACKENDS, MLA_SCALE, every_backend, ints, on, same_bits
 
 HALF, FP8 = torch.bfloat16, torch.float8_e4m3fn
 # 3.5 is 448 / 2**7. In e4m3, 448 is 0x7E. In bfloat16, 3.5 is 0x4060.
@@ -66,7 +66,8 @@ def test_scales_stored_after_each_key_and_value_as_vllm_has_them(backend, dtype,
     k, v = normal(2, 20, 2, 64, seed=1, dtype=HALF)
     # No one scale would serve both heads.
     v[:, 0] *= 2.0**-30
-    attnkit.append_kv(k, v, **cache, slots=ints([*range(32, 48), *range(4)]), backend=backend)
+    writer = backend if backend in BACKENDS["append"] else None
+    attnkit.append_kv(k, v, **cache, slots=ints([*range(32, 48), *range(4)]), backend=writer)
     serving.check_paged(**arguments)
     exact = attnkit.attention(
         *(x.double() for x in (q, k[None], v[None])), causal=True, layout="blhd"

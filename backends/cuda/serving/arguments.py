@@ -20,13 +20,12 @@ BATCH = Struct(
     "tokens:i kv_heads:i q_len:i capacity:i page_count:i page_size:i range_count:i left:i right:i "
     "qq_size:i short_q_len:i only_short:i",
 )
-SOURCES = Struct(
-    "Sources",
-    " ".join(
-        f"{name}.data:P {name}.outer_stride:q {name}.offset_stride:q {name}.head_stride:q"
-        for name in ("q", "q_latent", "k", "v")
-    ),
-)
+_SOURCES = [
+    f"{name}.data:P {name}.outer_stride:q {name}.offset_stride:q {name}.head_stride:q"
+    for name in ("q", "q_latent", "k", "v", "k_scales", "v_scales")
+]
+SOURCES = Struct("PlainSources", " ".join(_SOURCES[:4]))
+SCALED_SOURCES = Struct("ScaledSources", " ".join(_SOURCES))
 OPTIONS = Struct(
     "Options",
     head_table_fields("slopes", "scales.q", "scales.k", "scales.v")
@@ -46,7 +45,7 @@ MERGE_TASK = Struct(
     "pieces:i first_slot:i second_slot:i slot_stride:i lines.sequence:i lines.first_token:i "
     "lines.kv_head:i lines.first:i lines.count:i",
 )
-STRUCTS = (BATCH, SOURCES, OPTIONS, RESULTS, SCHEDULE, MERGE_TASK)
+STRUCTS = (BATCH, SOURCES, SCALED_SOURCES, OPTIONS, RESULTS, SCHEDULE, MERGE_TASK)
 SLOT_LISTS = Struct(
     "SlotLists", "slots:P counts:P table:P lengths:P note:P stride:q tokens:i topk:i last_slot:i"
 )
@@ -105,11 +104,15 @@ def _source(steps: Recorder, tensor: Tensor) -> tuple[Pointer, ...]:
     return steps.address(tensor), strides[0] * size, offset_stride * size, strides[-2] * size
 
 
-def pack_sources(steps: Recorder, q: Tensor, q_latent: Tensor, k: Tensor, v: Tensor) -> Parameter:
-    sources = [_source(steps, x) for x in (q, q_latent, k, v)]
+def pack_sources(steps: Recorder, call: PagedCall, q: Tensor, k: Tensor) -> Parameter:
+    """In MLA `q` and `k` are the rope parts, and `call` has the latent ones."""
+    tensors = [q, call.q, k, call.v_pages]
+    if (k_scales := call.k_page_scales) is not None:
+        tensors += [k_scales, k_scales if call.v_page_scales is None else call.v_page_scales]
+    sources = [_source(steps, x) for x in tensors]
     for index, (batch, head, row) in enumerate(steps.keys[1:] if steps.keys else (), 2):
         sources[index] = sources[index][0], batch, row, head
-    return SOURCES.pack(*chain(*sources))
+    return (SOURCES if k_scales is None else SCALED_SOURCES).pack(*chain(*sources))
 
 
 def pack_options(steps: Recorder, call: PagedCall) -> Parameter:

@@ -1,6 +1,6 @@
 """Specialises and launches paged attention and MLA decode, and the merge of their pieces."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from attnkit.backends.common.captured import captured_struct, pack_captured
 from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.common.streams import WholePages
 from attnkit.backends.common.untried import is_untried
+from attnkit.backends.cuda.chips import target_of
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.passes import is_fp8
 from attnkit.backends.cuda.runtime import Function, cleared, compile_all, gpu_at
@@ -24,8 +25,16 @@ from attnkit.backends.cuda.serving.arguments import (
     STRUCTS,
     Sequences,
 )
-from attnkit.backends.cuda.serving.layouts import NARROW_ROWS, Layout, decode_layout, layout_of
+from attnkit.backends.cuda.serving.layouts import (
+    NARROW_ROWS,
+    WIDEST_RESULT,
+    Layout,
+    decode_layout,
+    layout_of,
+    widens_in_registers,
+)
 from attnkit.backends.cuda.serving.schedules import SplitPlan, SplitPlanner
+from attnkit.backends.cuda.serving.storage import lists_slots, storage_constants
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.faults import note_on
 from attnkit.dispatch.problem import Problem
@@ -51,11 +60,17 @@ _COMPACT = Program(
 
 def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program, Program]:
     """The attention and the merge."""
-    features, narrow = problem.features, layout.rows == NARROW_ROWS
-    wide_queries = not is_fp8(problem.dtype)
-    widens_in_registers = narrow and is_fp8(problem.kv_dtype)
+    features, target = problem.features, target_of(problem.device)
+    kernel = "narrow" if layout.rows == NARROW_ROWS else "wide"
+    kernel = kernel if target.chip.hopper else "lockstep"
+    wide_queries, holds_bytes = not is_fp8(problem.dtype), widens_in_registers(problem, layout.rows)
+    element = problem.dtype if wide_queries and not holds_bytes else "float16"
     output = problem.dtype if wide_queries else "bfloat16"
+    # `Config::kInt8Pages` tells int8 from the other bytes.
+    page = "float8_e4m3fn" if problem.kv_dtype == "int8" else problem.kv_dtype
+    held = page if holds_bytes else element
     shared = {
+        **storage_constants(problem),
         "group": problem.heads // problem.kv_heads,
         "value_dim": problem.value_dim,
         "packed": "varlen" in features,
@@ -66,9 +81,9 @@ def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program,
         hook += cpp.bounds_source(traced, max(layout.rows // shared["group"], 1), layout.keys)
         mask_reads = traced.visible.reads | traced.mask_inside.reads
     attend = Program(
-        path=f"cuda/serving/{'narrow' if narrow else 'wide'}.cu",
-        dtype=problem.dtype if wide_queries and not widens_in_registers else "float16",
-        formats={"query": problem.dtype, "page": problem.kv_dtype, "output": output},
+        path=f"cuda/serving/{kernel}.cu",
+        dtype=element,
+        formats={"query": problem.dtype, "page": page, "held": held, "output": output},
         constants={
             **shared,
             **asdict(layout),
@@ -79,12 +94,17 @@ def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program,
             "mask_reads_head": "head" in mask_reads,
         },
         hook=hook,
-        matmul_widths=() if narrow else (layout.keys, layout.value_width // layout.slices),
+        matmul_widths=(layout.keys, layout.value_width // layout.slices) * (kernel == "wide"),
         structs=(*STRUCTS, captured_struct(traced)),
+        target=target,
     )
     constants = {**shared, "threads": _MERGE_THREADS}
     merge = Program(
-        path="cuda/serving/merge.cu", dtype=output, constants=constants, structs=STRUCTS
+        path="cuda/serving/merge.cu",
+        dtype=output,
+        constants=constants,
+        structs=STRUCTS,
+        target=target,
     )
     return attend, merge
 
@@ -119,10 +139,12 @@ class Attention(PreparingKernel):
             function = Function(attend, "attnkit_attend", tiles.shared_bytes)
             self._kernels.append(_Kernel(tiles, streams, function))
         self._merge = Function(merge, "attnkit_merge")
-        self._compact = Function(_COMPACT, "attnkit_compact_slots")
+        self._compact = Function(replace(_COMPACT, target=merge.target), "attnkit_compact_slots")
+        self._lists_slots = lists_slots(problem)
         helpers = [self._merge, *[self._compact] * ("indices" in problem.features)]
         compile_all(*(kernel.function for kernel in self._kernels), *helpers)
-        self.untried = is_untried(problem)
+        widest = max(problem.head_dim, problem.value_dim)
+        self.untried = is_untried(problem) or (problem.op == "paged" and widest > WIDEST_RESULT)
 
     def takes_growing_keys(self, call: object) -> bool:
         """As `WholePages`, for a dense call."""
@@ -139,10 +161,10 @@ class Attention(PreparingKernel):
                 steps.clear(gpu_at(steps.device).driver, steps.address(zeros), len(zeros))
                 given = latent.with_zero_rope(given, zeros)
             call, q_rope = given.latent_part(steps.flattened), steps.flattened(given.q_rope)
-            sources = arguments.pack_sources(steps, q_rope, call.q, given.rope_pages, call.v_pages)
+            sources = arguments.pack_sources(steps, call, q_rope, given.rope_pages)
         else:
             call = given
-            sources = arguments.pack_sources(steps, call.q, call.q, call.k_pages, call.v_pages)
+            sources = arguments.pack_sources(steps, call, call.q, call.k_pages)
         launch = partial(self._launch, steps, call, sources, faults)
         if len(self._kernels) == 1:
             launch(self._kernels[0], Sequences())
@@ -159,7 +181,9 @@ class Attention(PreparingKernel):
         return ()
 
     def _compacted(self, steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
-        dense = latent.with_single_slots(steps, call)
+        dense = (latent.with_slot_table if self._lists_slots else latent.with_single_slots)(
+            steps, call
+        )
         fields = latent.slot_lists(call, dense, note_on(steps.device).word(self._name))
         lists = SLOT_LISTS.pack(*map(steps.pointer, fields.values()))
         blocks = ceil_div(len(call.block_table), _COMPACT_THREADS // 32)

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/scores.h"
 #include "cuda/head_scales.cuh"
+#include "cuda/serving/optional.cuh"
 
 namespace attnkit {
 
@@ -33,9 +34,14 @@ struct Source {
 };
 
 // In MLA `q` and `k` are the rope parts, `v` is the latent cache, and q_latent . v joins the score.
-struct Sources {
+struct PlainSources {
   Source q, q_latent, k, v;
 };
+// For a cache that stores scales beside its keys.
+struct ScaledSources {
+  Source q, q_latent, k, v, k_scales, v_scales;
+};
+using Sources = Select<Config::kStoredScales, ScaledSources, PlainSources>;
 
 struct Options {
   HeadTable slopes;

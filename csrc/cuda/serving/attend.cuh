@@ -1,66 +1,54 @@
-// Paged attention and MLA decode, around the `Form` of narrow.cu or wide.cu. The first warpgroup
-// gathers keys through the block table, and its first warp also finds the work.
+// Hopper's paged attention and MLA decode, around the `Form` of narrow.cu or wide.cu. The first
+// warpgroup gathers keys through the block table, and its first warp also finds the work.
 #pragma once
-#include "cuda/bad_offsets.cuh"
-#include "cuda/serving/schedules.cuh"
-#include "cuda/serving/shown_steps.cuh"
-#include "cuda/serving/stages.cuh"
+#include "cuda/pipeline.cuh"
+#include "cuda/serving/block.cuh"
+#include "cuda/serving/instructions.cuh"
 
 namespace attnkit {
 
-template <bool kStreamK> struct ScheduleOf {
-  using Type = TileSchedule;
-};
-template <> struct ScheduleOf<true> {
-  using Type = StreamSchedule;
-};
+constexpr int kConsumerWarps = Config::kThreads / 32 - 4;
 
 template <class Form> struct Shared {
   Form::Tiles tiles;
   Form::Exchange exchange;
-  ScheduleOf<Config::kStreamK>::Type schedule;
+  BlockSchedule schedule;
   WorkQueue<Work> queue;
   Pipeline<kStages> pipeline;
   Spares<StepInfo, Hook::kMask ? kStages : 0> step_infos;
 
-  // Once a consumer has the stage: moves its `key` past the steps that a mask function hid.
-  // Returns whether the function may hide some pairs of this one.
+  // `skip_hidden_steps`, once a consumer has the stage.
   DEVICE bool skip_to(Cursor<kStages> at, int &key, int &steps_left) {
     if constexpr (!Hook::kMask)
       return false;
-    const StepInfo info = step_infos[at.stage()];
-    key += (steps_left - info.steps_left) * kKeys;
-    steps_left = uniform(info.steps_left);
-    return uniform(info.mixed);
+    return skip_hidden_steps(step_infos[at.stage()], key, steps_left);
   }
 };
 
-// Stands in for a key whose page number is bad, so that the rows that see it come out as NaN.
-struct alignas(16) NanKey {
-  u8 bytes[2 * Config::kHeadDim];
-
-  constexpr NanKey() : bytes() {
-    for (u8 &byte : bytes)
-      byte = 0xff;
+// Announces a stage once this thread's copies are done and, if need be, widened.
+template <bool kWidens, class Widen> DEVICE void publish(Barrier &full, Widen widen) {
+  if constexpr (kWidens) {
+    wait_for_copies();
+    widen();
+    fence_async_proxy();
+    full.arrive();
+  } else {
+    arrive_after_copies(full);
   }
-};
-__device__ const NanKey nan_key;
+}
 
 template <class Form> class Loader {
-  using Keys = Form::Tiles::KeyGather;
-  using Values = Form::Tiles::ValueGather;
-
 public:
   DEVICE Loader(const Arguments &arguments, Shared<Form> &shared)
       : in_(arguments), shared_(shared) {}
 
   DEVICE void load(const Work &work, int steps) {
     const Batch &batch = in_.batch;
-    u32 slot = work.start + work.keys.begin + Keys::own_row();
-    const u32 end = lane_index() < Keys::kWarpRows ? work.start + work.keys.end : 0;
+    u32 slot = work.start + work.keys.begin + own_key();
+    const u32 end = lane_index() < kWarpKeyCount ? work.start + work.keys.end : 0;
     const auto look_up = [&] {
       const int *row = batch.table + work.lines.sequence * batch.table_stride;
-      return batch.table && steps > 0 && slot < end ? row[slot / batch.page_size]
+      return batch.table && steps > 0 && slot < end ? row[Entries::column(batch, slot)]
                                                     : work.lines.sequence;
     };
     ShownSteps<> shown(batch, in_.captured, work);
@@ -74,7 +62,7 @@ public:
     int entry = look_up();
 #pragma unroll 1
     for (bool first = true; steps > 0; first = false) {
-      const int page = entry, offset = slot % batch.page_size;
+      const int page = Entries::page(batch, entry), offset = Entries::offset(batch, entry, slot);
       const StepInfo info{steps, Hook::kMask && shown.is_mixed(work.steps - steps)};
       bool present = slot < end;
       // A key that no line sees is not read: it may be NaN, and its page number anything.
@@ -95,9 +83,9 @@ public:
         full.arrive();
       }
       const int safe_page = present && !bad ? page : 0, head = work.lines.kv_head;
-      Keys::start(k, bad ? nan_key.bytes : in_.sources.k.at(safe_page, offset, head), present);
-      Values::start(v, in_.sources.v.at(safe_page, offset, head), present && !bad);
-      publish<Keys::kWidens>(full, [&] { Keys::widen(k), Values::widen(v); });
+      Storage storage;
+      storage.start(k, v, in_.sources, {safe_page, offset, present, bad, present && !bad}, head);
+      publish<Storage::kWidens>(full, [&] { storage.widen(k, v); });
       at_.advance();
       // The room for the queries comes free later than that for the first keys.
       if (first)
@@ -127,33 +115,11 @@ DEVICE void produce(const Arguments &in, Shared<Form> &shared, bool schedules) {
   wait_for_copies();
 }
 
-// The whole block calls this. The grid fills in the rows past the last offset, which see no key.
-// With bad offsets it makes all rows NaN instead, leaves nothing to merge, and returns false.
-DEVICE bool fill_padding(const Batch &batch, const Results &results) {
-  const int last = batch.q_offsets[batch.size];
-  const bool bad = __syncthreads_or(finds_bad_offset(batch.q_offsets, batch.size, batch.tokens,
-                                                     batch.faults, Entry::kCuSeqlensQ));
-  const int first = bad ? 0 : last, heads = batch.kv_heads * Config::kGroup;
-  const i64 rows = i64(heads) * (batch.tokens - first);
-  const u32 bits = bad ? kNanBits : 0;
-  fill_rows(rows, Config::kValueDim / 8, uint4{bits, bits, bits, bits}, [&](i64 row) {
-    return results.out + (first + row / heads) * results.token_stride +
-           row % heads * results.head_stride;
-  });
-  if (results.lse)
-    fill_rows(rows, 1, bad ? __uint_as_float(kNanBits) : -infinity(), [&](i64 row) {
-      return results.lse + row % heads * batch.tokens + first + row / heads;
-    });
-  if (bad)
-    fill_rows(results.task_count, 1, 0,
-              [&](i64 task) { return &results.merge_tasks[task].pieces; });
-  return !bad;
-}
-
 template <class Form> DEVICE void run_block(const Arguments &in) {
   static_assert(sizeof(Shared<Form>) <= Config::kSharedBytes);
   constexpr int kGroups = kConsumerWarps / 4;
-  using Split = Registers<kGroups, kGroups == 1 || Hook::kMask ? 72 : 56, Config::kBlocksPerUnit>;
+  constexpr int kKept = kGroups == 1 || Hook::kMask || !Config::kAligned ? 72 : 56;
+  using Split = Registers<kGroups, kKept, Config::kBlocksPerUnit>;
   Shared<Form> &shared = dynamic_shared<Shared<Form>>();
   if (Config::kPacked && !fill_padding(in.batch, in.results))
     return;

@@ -1,6 +1,6 @@
 // A warp for each token of a sparse MLA decode: see common/slot_lists.h.
 #include "common/slot_lists.h"
-#include "cuda/hopper.cuh"
+#include "cuda/instructions.cuh"
 
 namespace attnkit {
 

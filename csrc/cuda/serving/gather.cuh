@@ -1,10 +1,29 @@
 // Copies scattered rows into a tile. A warpgroup does it, each warp a quarter of the rows, with
 // 16-byte copies: unlike TMA these take any page size, and write zeros for a row that is absent.
 #pragma once
-#include "cuda/serving/instructions.cuh"
+#include "cuda/formats.cuh"
+#include "cuda/serving/word_copies.cuh"
 #include "cuda/tiles.cuh"
 
 namespace attnkit {
+
+struct Int8 {};
+template <> constexpr int kBytesOf<Int8> = 1;
+
+// Four 8-bit numbers, exactly.
+template <class From> DEVICE float4 four_floats(u32 bytes) {
+  if constexpr (kSame<From, Int8>) {
+    // A byte in the last place of 2^23 adds itself. Converting an integer is a slow instruction.
+    const auto at = [&](int i) {
+      return __uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x4b000000, 0x7440 + i)) - 0x800080;
+    };
+    return {at(0), at(1), at(2), at(3)};
+  } else {
+    const uint2 pairs = widen_four<From, Float16>(bytes);
+    return {Float16::widen(pairs.x), Float16::widen(pairs.x >> 16), Float16::widen(pairs.y),
+            Float16::widen(pairs.y >> 16)};
+  }
+}
 
 // Rows of kDim elements that are stored as `From`. The tile holds them as `To`, padded with zeros.
 template <class From, class To, int kDim, class Tile> class Gather {
@@ -22,8 +41,11 @@ public:
       const u64 row = __shfl_sync(kAllLanes, u64(own), pass * 4 + lane_index() / 8);
       const u8 *source = reinterpret_cast<const u8 *>(row) + lane_byte();
       for_each_unit(tile, pass, [&](u32 address, int byte) {
-        start_copy(address, source + byte,
-                   (rows >> pass * 4 & 1) && within(byte, kDim * kBytesOf<From>));
+        const bool wanted = (rows >> pass * 4 & 1) && within(byte, kDim * kBytesOf<From>);
+        if constexpr (Config::kAligned)
+          start_copy(address, source + byte, wanted);
+        else
+          start_copy_by_words(address, source + byte, wanted);
       });
     }
   }
@@ -39,6 +61,25 @@ public:
           store_shared(address, widened(odd ? x.z : x.x, odd ? x.w : x.y));
           store_shared(address ^ 16, widened(odd ? x.x : x.z, odd ? x.y : x.w));
         });
+  }
+
+  // The same, times the scales that the lanes hold for their `own_row`.
+  template <class Scales> DEVICE static void widen(Tile &tile, const Scales &own) {
+#pragma unroll 1
+    for (int pass = 0; pass < kWarpRows / 4; ++pass) {
+      const Scales scales = own.of_lane(pass * 4 + lane_index() / 8);
+      // All loads come first: none may pass a store that could be to its address.
+      uint4 units[ceil_div(kPaddedBytes, 128)] = {};
+      for_each_unit(tile, pass,
+                    [&](u32 address, int byte) { units[byte / 128] = load_shared(address); });
+      for_each_unit(tile, pass, [&](u32 address, int byte) {
+        const uint4 x = units[byte / 128];
+        const float scale = scales.at(byte, lane_byte());
+        const bool odd = lands_odd();
+        store_shared(address, scaled(odd ? x.z : x.x, odd ? x.w : x.y, scale));
+        store_shared(address ^ 16, scaled(odd ? x.x : x.z, odd ? x.y : x.w, scale));
+      });
+    }
   }
 
 private:
@@ -65,18 +106,11 @@ private:
     const uint2 first = widen_four<From, To>(low), second = widen_four<From, To>(high);
     return {first.x, first.y, second.x, second.y};
   }
-};
-
-// Announces a stage once this thread's copies are done and, if need be, widened.
-template <bool kWidens, class Widen> DEVICE void publish(Barrier &full, Widen widen) {
-  if constexpr (kWidens) {
-    wait_for_copies();
-    widen();
-    fence_async_proxy();
-    full.arrive();
-  } else {
-    arrive_after_copies(full);
+  DEVICE static uint4 scaled(u32 low, u32 high, float by) {
+    const float4 a = four_floats<From>(low), b = four_floats<From>(high);
+    return {To::pack(a.x * by, a.y * by), To::pack(a.z * by, a.w * by),
+            To::pack(b.x * by, b.y * by), To::pack(b.z * by, b.w * by)};
   }
-}
+};
 
 } // namespace attnkit

@@ -8,6 +8,12 @@ namespace attnkit {
 
 constexpr int kQuads = Config::kValueDim / 4, kInFlight = 4;
 
+// Four channels of the output, whose rows may be aligned to 4 bytes only.
+struct TwoWords {
+  u32 x, y;
+};
+using Quad = Select<Config::kAligned, uint2, TwoWords>;
+
 DEVICE float4 blended(Blend by, float4 sum, float4 part) {
   return {by.of(sum.x, part.x), by.of(sum.y, part.y), by.of(sum.z, part.z), by.of(sum.w, part.w)};
 }
@@ -49,8 +55,8 @@ extern "C" __global__ __launch_bounds__(Config::kThreads,
   if (pieces == 0 || sharer > 0)
     return;
   const Line own(task.lines, line);
-  *reinterpret_cast<uint2 *>(own.out(results) + channel) = {Config::Element::pack(sum.x, sum.y),
-                                                            Config::Element::pack(sum.z, sum.w)};
+  *reinterpret_cast<Quad *>(own.out(results) + channel) = {Config::Element::pack(sum.x, sum.y),
+                                                           Config::Element::pack(sum.z, sum.w)};
   if (results.lse && channel == 0)
     own.lse(results, batch) = RowResult{1.0f, row.max, row.sum}.lse();
 }

@@ -1,10 +1,14 @@
-// The two ways to assign jobs to blocks. `for_each(visit)` runs on one warp, and gives `visit` each
-// piece of work that falls to this block. Neither way makes one block wait for another.
+// The two ways to assign jobs to blocks. `for_each(visit)` gives `visit` each piece of work that
+// falls to this block. On Hopper one warp runs it, and elsewhere the whole block. Neither way makes
+// one block wait for another.
 #pragma once
-#include "cuda/hopper.cuh"
+#include "cuda/instructions.cuh"
 #include "cuda/serving/work.cuh"
 
 namespace attnkit {
+
+// Whether one warp runs `for_each`. One thread of those that do writes the merge tasks.
+constexpr bool kOneWarp = Chip::kHopper;
 
 // Split-KV. A job is one tile of queries with all its keys, and is cut into pieces by its own
 // length alone. A block takes one piece at a time, or every `turns`-th piece if there are more than
@@ -33,7 +37,7 @@ public:
                                                    job.lines.first / Config::kRows
                                              : tile;
       const int slot = (place * heads + kv_head) * schedule.most_pieces;
-      if (merge_tasks && turn == 0 && lane_index() == 0)
+      if (merge_tasks && turn == 0 && (kOneWarp ? lane_index() == 0 : threadIdx.x == 0))
         merge_tasks[tile * heads + kv_head] = {pieces, slot, slot + 1, 1, job.lines};
 #pragma unroll 1
       for (int piece = turn; piece < pieces; piece += turns)
@@ -41,9 +45,22 @@ public:
                         pieces > 1 ? slot + piece : -1, piece == 0));
       if (!schedule.counter)
         return;
-      item = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(schedule.counter, 1) : 0);
+      item = gridDim.x + draw(schedule.counter);
     }
   }
+
+private:
+  DEVICE int draw(int *counter) {
+    if constexpr (kOneWarp)
+      return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
+    __syncthreads();
+    if (threadIdx.x == 0)
+      drawn_[0] = atomicAdd(counter, 1);
+    __syncthreads();
+    return uniform(drawn_[0]);
+  }
+
+  Spares<int, !kOneWarp> drawn_;
 };
 
 // Stream-K. The grid's blocks form columns, and column c has the jobs c, c + columns, ... Their
@@ -91,7 +108,7 @@ public:
                        Visit visit) {
     const int block = blockIdx.x, columns = schedule.columns;
     const bool by_job = tasks_by_job(batch, schedule);
-    if (!by_job && lane_index() == 0)
+    if (!by_job && (kOneWarp ? lane_index() == 0 : threadIdx.x == 0))
       merge_tasks[block].pieces = 0;
     i64 left = left_;
 #pragma unroll 1
@@ -102,7 +119,8 @@ public:
       if (whole == 0)
         continue;
       const int slot = to - from == whole ? -1 : from ? block : int(gridDim.x) + block;
-      if (from == 0 && (by_job || to < whole) && lane_index() == 0) {
+      if (from == 0 && (by_job || to < whole) &&
+          (kOneWarp ? lane_index() == 0 : threadIdx.x == 0)) {
         const int last_stream = u64((end_ - left) * streams_ - 1) / u64(total_);
         merge_tasks[by_job ? job_number(schedule, ordinal) : block] = {
             last_stream - block / columns + 1, slot, block + columns, columns, job.lines};

@@ -1,15 +1,13 @@
 // What the loading warps and both kinds of consumer share: the ring of key tiles, and the results.
 #pragma once
-#include "cuda/pipeline.cuh"
-#include "cuda/serving/gather.cuh"
 #include "cuda/serving/row_scores.cuh"
+#include "cuda/serving/storage.cuh"
 #include "cuda/tile_softmax.cuh"
 
 namespace attnkit {
 
 using Element = Config::Element; // of the matmuls
 constexpr int kKeys = Config::kKeys, kStages = Config::kStages;
-constexpr int kConsumerWarps = Config::kThreads / 32 - 4;
 
 struct Arguments {
   const Batch &batch;
@@ -20,22 +18,7 @@ struct Arguments {
   const Captured &captured;
 };
 
-// An array in shared memory that some variants do without.
-template <class T, int kCount> struct Spares {
-  T items[kCount];
-  DEVICE T &operator[](int index) { return items[index]; }
-};
-template <class T> struct Spares<T, 0> {
-  DEVICE T &operator[](int) { return *reinterpret_cast<T *>(this); }
-};
-
-// Keys and values, held as `Held`: two 8-bit elements make one of a tile's columns.
-template <class Held> struct Ring {
-  using KeyTile = SharedTile<kKeys, Config::kHeadWidth * kBytesOf<Held> / 2>;
-  using ValueTile = SharedTile<kKeys, Config::kValueWidth * kBytesOf<Held> / 2>;
-  using KeyGather = Gather<Config::Page, Held, Config::kHeadDim, KeyTile>;
-  using ValueGather = Gather<Config::Page, Held, Config::kValueDim, ValueTile>;
-
+struct Ring {
   KeyTile k[kStages];
   ValueTile v[kStages];
 };
@@ -80,7 +63,7 @@ DEVICE void store_line(const Arguments &in, const Work &work, int line, int firs
   }
   const Line own(lines, line);
   u16 *row = own.out(results) + first_channel;
-  if constexpr (kFours)
+  if constexpr (kFours || !Config::kAligned)
     for_each_pair([&](int channel, float2 x) {
       *reinterpret_cast<u32 *>(row + channel) = Config::Output::pack(x.x, x.y);
     });

@@ -1,4 +1,4 @@
-// The queries of a 16-line tile, in one warp's registers.
+// The queries of 16 lines, in one warp's registers.
 #pragma once
 #include "cuda/serving/stages.cuh"
 #include "cuda/warp_matmul.cuh"
@@ -6,7 +6,7 @@
 namespace attnkit {
 
 // `ldmatrix` gives a lane four neighbouring channels of 8-bit keys, so the queries follow suit.
-constexpr bool kFours = kBytesOf<Config::Page> == 1;
+constexpr bool kFours = kBytesOf<Held> == 1;
 // 8-bit keys widen to float16 in one instruction, so bfloat16 queries go there too.
 constexpr bool kRescales = kFours && kSame<Config::Query, BFloat16>;
 

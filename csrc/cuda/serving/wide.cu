@@ -1,5 +1,5 @@
 // The consumer of 64 and 128-line tiles, for prefill and for MLA with many heads: a warpgroup for
-// each 64 lines, on `wgmma`. MLA's output is too wide for one warpgroup, so a second one follows
+// each 64 lines, on `wgmma`. Values above 256 channels are too wide for one, so a second follows
 // the first: it is handed the weights, and sums the other half of the channels.
 #include "cuda/serving/attend.cuh"
 #include "cuda/serving/handover.cuh"
@@ -20,7 +20,7 @@ using QueryTile = SharedTile<kRows, Config::kHeadWidth>;
 using LatentTile = SharedTile<kRows, Config::kValueWidth>;
 
 struct Wide {
-  struct Tiles : Ring<Element> {
+  struct Tiles : Ring {
     QueryTile queries[1 + Config::kLatent * sizeof(LatentTile) / sizeof(QueryTile)];
 
     DEVICE QueryTile &q() { return queries[0]; }
