@@ -30,10 +30,10 @@ def _mix(x: Tensor) -> Tensor:
     return _fold(_fold(_fold(x, 16) * _FIRST, 15) * _SECOND, 16)
 
 
-def keep_mask(
-    seed: Tensor, dropout_p: float, batches: range, heads: int, rows: range, keys: range
-) -> Tensor:
-    """True where a weight is kept: `(batches, heads, rows, keys)`, for one int64 `seed`."""
+def line_hashes(
+    seed: Tensor, batches: range, heads: int, rows: range, keys: range
+) -> tuple[Tensor, Tensor]:
+    """A word for each row, as `(B, H, rows, 1)`, and for each key, as `(B, H, 1, keys)`."""
 
     def axis(span: range, trailing: int) -> Tensor:
         indices = torch.arange(span.start, span.stop, dtype=torch.int32, device=seed.device)
@@ -43,8 +43,18 @@ def keep_mask(
     row_base = _mix(_mix(_mix(low + _ROW_STEP) ^ high) + axis(batches, 3))
     row_base = _mix(row_base + axis(range(heads), 2))
     key_base = _mix(row_base ^ high ^ _KEY_STEP)
-    row_hash = _mix(row_base + axis(rows, 1) * _ROW_STEP)
-    key_hash = _mix(key_base + axis(keys, 0) * _KEY_STEP)
+    return _mix(row_base + axis(rows, 1) * _ROW_STEP), _mix(key_base + axis(keys, 0) * _KEY_STEP)
+
+
+def kept(row_hash: Tensor, key_hash: Tensor, dropout_p: float) -> Tensor:
+    """An int32 for each pair of those rows and keys: 1 if its weight is kept, else 0."""
     hashed = _fold((row_hash ^ key_hash).mul_(_FIRST), 15).mul_(_SECOND)
     # Flipping the top bit turns the unsigned order into the signed one.
-    return hashed.bitwise_xor_(-(2**31)) >= threshold(dropout_p) - 2**31
+    return hashed.bitwise_xor_(-(2**31)).ge_(threshold(dropout_p) - 2**31)
+
+
+def keep_mask(
+    seed: Tensor, dropout_p: float, batches: range, heads: int, rows: range, keys: range
+) -> Tensor:
+    """True where a weight is kept: `(batches, heads, rows, keys)`, for one int64 `seed`."""
+    return kept(*line_hashes(seed, batches, heads, rows, keys), dropout_p).bool()

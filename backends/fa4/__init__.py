@@ -4,12 +4,12 @@ from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
-from attnkit.backends.common.flash_layout import span_of
+from attnkit.backends.common.flash_layout import Span, span_of
 from attnkit.backends.fa4 import passes
 from attnkit.dispatch.backend import Backend, Kernel, Knobs
 from attnkit.dispatch.capability import Capability, Exclusion
 from attnkit.dispatch.device import Device
-from attnkit.dispatch.problem import Problem
+from attnkit.dispatch.problem import FEATURES, Problem
 from attnkit.dispatch.registry import last_resort_kernel
 
 _FEATURES = (
@@ -21,15 +21,24 @@ _BOTH_PASSES: dict[str, Any] = {
     "dtypes": ("float16", "bfloat16"),
     "head_dims": ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)),
     "sizes": {"q_len": range(2**28), "kv_len": range(2**28)},
-    "exclusions": [
-        Exclusion(
-            reason="has no top-left diagonal for packed sequences",
-            has=("varlen", name),
-            lacks=("q_offset",),
-        )
-        for name in ("causal", "window")
-    ],
 }
+_TOP_LEFT = [
+    Exclusion(
+        reason="has no top-left diagonal for packed sequences",
+        has=("varlen", name),
+        lacks=("q_offset",),
+    )
+    for name in ("causal", "window")
+]
+_WIDE_ON_BLACKWELL = [
+    Exclusion(
+        reason=f"at head dim 256 has no backward pass with {FEATURES[name]}",
+        archs=("sm10?",),
+        has=(name,),
+        sizes={"head_dim": range(256, 257)},
+    )
+    for name in ("window", "softcap", "lse")
+]
 
 
 @cache
@@ -52,9 +61,15 @@ class _Kernel:
             span = span_of(call)
             return self._last_resort(call) if span is None else passes.forward(call, span)
         span = span_of(call.forward)
-        if span is None or (call.needs_exact_delta and not call.forward.cannot_read_offsets):
+        exact = call.needs_exact_delta and not call.forward.cannot_read_offsets
+        if span is None or exact or self._lacks_window(span):
             return self._last_resort(call)
         return passes.backward(call, span)
+
+    def _lacks_window(self, span: Span) -> bool:
+        """Another diagonal becomes a window too, which Blackwell's widest backward pass lacks."""
+        wide = self._problem.head_dim == 256 and self._problem.device.arch != "sm90"
+        return wide and not (span.left is None and span.right in (None, 0))
 
     @cached_property
     def _last_resort(self) -> Kernel:
@@ -65,9 +80,13 @@ class Fa4Backend(Backend):
     name = "fa4"
     capabilities = {  # noqa: RUF012
         "forward": Capability(
-            features=(*_FEATURES, "deterministic", "skip_threshold"), **_BOTH_PASSES
+            features=(*_FEATURES, "deterministic", "skip_threshold"),
+            exclusions=_TOP_LEFT,
+            **_BOTH_PASSES,
         ),
-        "backward": Capability(features=_FEATURES, **_BOTH_PASSES),
+        "backward": Capability(
+            features=_FEATURES, exclusions=_TOP_LEFT + _WIDE_ON_BLACKWELL, **_BOTH_PASSES
+        ),
     }
 
     def unavailable(self, device: Device) -> str | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from attnkit.backends.common.masks import mask_tile
 from attnkit.backends.reference.functions import new_sums
 from attnkit.backends.reference.tiles import Tiles, split
+from attnkit.backends.reference.vectorised import exp_
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 
 _LARGE_LSE = 1024
@@ -47,12 +48,13 @@ def _forward_rows(tiles: Tiles, rows: range) -> tuple[Tensor, Tensor, Tensor]:
         earlier, peak = peak, torch.maximum(peak, scores.amax(3, keepdim=True))
         base = _finite(peak)
         decay = (earlier - base).exp_()
-        weights = scores.sub_(base).exp_()
+        weights = exp_(scores.sub_(base))
         total.mul_(decay).add_(weights.sum(3, keepdim=True))
         if (dropout := tiles.dropout(rows, keys)) is not None:
             weights.mul_(dropout)
         summed.mul_(decay).add_(tiles.ungrouped(tiles.grouped(weights) @ tiles.values(keys)))
-    return summed.div_(total.masked_fill(total == 0, 1)), peak, total
+    kept_share = 1 - tiles.call.dropout_p
+    return summed.div_(total.masked_fill(total == 0, 1).mul_(kept_share)), peak, total
 
 
 def backward(call: BackwardCall) -> Gradients:
@@ -94,13 +96,14 @@ def _backward_rows(call: BackwardCall, tiles: Tiles, rows: range, sums: Gradient
         mean -= tiles.rows_of(call.d_lse, rows).unsqueeze(3)
     # An empty row's LSE is -inf, so what comes back through it may well be NaN.
     mean.masked_fill_(lse == -math.inf, 0)
+    d_out = d_out / (1 - inputs.dropout_p) if inputs.dropout_p else d_out
     d_out, d_q = tiles.grouped(d_out), torch.zeros_like(q)
     for tile in tiles.key_tiles(rows):
         keys = tile.keys
         k = tiles.keys(keys)
         scores = tiles.capped_scores(q, k)
         cap_slope = None if inputs.softcap is None else 1 - (scores / inputs.softcap).square_()
-        weights = kept = tile.final_scores(tiles.add_biases(scores, tile)).sub_(base).exp_()
+        weights = kept = exp_(tile.final_scores(tiles.add_biases(scores, tile)).sub_(base))
         if total is not None:
             weights.div_(total)
         d_weights = tiles.ungrouped(d_out @ tiles.values(keys).mT)
@@ -114,7 +117,7 @@ def _backward_rows(call: BackwardCall, tiles: Tiles, rows: range, sums: Gradient
         if sums.mask is not None:
             scale = inputs.mask_scale
             d_bias = d_scores if scale is None else d_scores * scale[:, None, None]
-            d_mask = mask_tile(sums.mask, rows, keys)
+            d_mask = mask_tile(tiles.batch_of(sums.mask), rows, keys)
             d_mask.add_(d_bias.sum_to_size(d_mask.shape))
         d_scores = tiles.grouped(d_scores if cap_slope is None else d_scores.mul_(cap_slope))
         d_q.add_(d_scores @ k, alpha=inputs.scale)

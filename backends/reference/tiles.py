@@ -1,23 +1,28 @@
 """One dense problem cut into tiles, and the scores of each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnkit.backends.common.dropout import keep_mask
-from attnkit.backends.common.masks import hidden_by, mask_tile
+from attnkit.backends.common.dropout import kept, line_hashes
+from attnkit.backends.common.masks import HIGHEST_HIDING, hidden_by, mask_tile
 from attnkit.backends.reference.functions import Pairs
 from attnkit.backends.reference.key_runs import CELL, KeyRuns
+from attnkit.backends.reference.vectorised import all_and_any, hide_
 from attnkit.dispatch.calls import ForwardCall
 
 # Scores in one tile. They bound the memory; a GPU needs more of them to hide its launches.
 _CPU_TILE, _GPU_TILE = 2**19, 2**25
 _LEAST_SIDE, _MOST_ROWS = 64, 1024
+# A CPU takes as many batch entries at a time as leave room for tiles with this side.
+_GOOD_SIDE = 256
+_FOR_EACH_SEQUENCE = ("alibi_slopes", "q_scale", "k_scale", "v_scale")
 
 
 def _part(tensor: Tensor, axis: int, span: range) -> Tensor:
@@ -26,6 +31,13 @@ def _part(tensor: Tensor, axis: int, span: range) -> Tensor:
 
 def _chunks(start: int, stop: int, size: int) -> Iterator[range]:
     return (range(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _may_hide(mask: Tensor) -> bool:
+    """A bias seldom hides a key, and on a CPU its least entry tells that soonest."""
+    if mask.dtype == torch.bool or not mask.is_cpu:
+        return True
+    return not float(mask.amin()) > HIGHEST_HIDING[mask.dtype]
 
 
 class Tile(NamedTuple):
@@ -40,11 +52,11 @@ class Tile(NamedTuple):
         """After `score_mod`, with `-inf` where hidden. Without a `score_mod`, in place."""
         if self.pairs is not None:
             scores = self.pairs.modified(scores, self.hidden)
-        return scores if self.hidden is None else scores.masked_fill_(self.hidden, -math.inf)
+        return scores if self.hidden is None else hide_(scores, self.hidden)
 
 
 class Tiles:
-    """A dense call, or one sequence of a packed call, and where it lies in the call's tensors."""
+    """Some batch entries of a dense call, or one packed sequence, and where they lie."""
 
     def __init__(
         self,
@@ -56,6 +68,7 @@ class Tiles:
     ) -> None:
         self.call, self.reports_to = call, reports_to
         self.sequence, self.first_row, self.first_key = sequence, row, key
+        self.first_batch = sequence if call.cu_seqlens_q is None else 0
         self.batch, self.heads, self.q_len, _ = call.q.shape
         _, self.kv_heads, self.kv_len, _ = call.k.shape
         self.dtype = torch.float64 if call.q.dtype == torch.float64 else torch.float32
@@ -88,17 +101,21 @@ class Tiles:
                 tile = self._tile(rows, keys)
                 if tile.hidden is None or not tile.hidden.is_cpu:
                     yield tile
-                elif not tile.hidden.all():
-                    yield tile if tile.hidden.any() else tile._replace(hidden=None)
+                    continue
+                hides_all, hides_any = all_and_any(tile.hidden)
+                if not hides_all:
+                    yield tile if hides_any else tile._replace(hidden=None)
 
     def _tile(self, rows: range, keys: range) -> Tile:
         call, hidden = self.call, None
         least, most = keys.start - rows[-1], keys[-1] - rows.start
         if least < self.lowest or most > self.highest:
-            steps = self._steps(rows, keys)
-            hidden = (steps < max(self.lowest, least)) | (steps > min(self.highest, most))
-        if call.mask is not None:
-            masked = hidden_by(mask_tile(call.mask, rows, keys))
+            diagonal = rows.start - keys.start
+            inside = torch.ones(len(rows), len(keys), dtype=torch.bool, device=call.q.device)
+            inside.triu_(max(self.lowest, least) + diagonal)
+            hidden = ~inside.tril_(min(self.highest, most) + diagonal)
+        if call.mask is not None and _may_hide(mask := mask_tile(call.mask, rows, keys)):
+            masked = hidden_by(mask)
             hidden = masked if hidden is None else hidden | masked
         if call.functions is None:
             return Tile(rows, keys, hidden, None)
@@ -113,12 +130,17 @@ class Tiles:
     def _steps(self, rows: range, keys: range) -> Tensor:
         return self._numbers(keys) - self._numbers(rows)[:, None]
 
+    def batch_of(self, tensor: Tensor) -> Tensor:
+        """These batch entries of a tensor of the whole call, unless it broadcasts over them."""
+        whole = tensor.shape[0] in (1, self.batch)
+        return tensor if whole else tensor.narrow(0, self.first_batch, self.batch)
+
     def rows_of(self, tensor: Tensor, rows: range) -> Tensor:
         """These rows of a tensor that is shaped like the whole call's queries or LSE."""
-        return tensor.narrow(2, self.first_row + rows.start, len(rows))
+        return self.batch_of(tensor).narrow(2, self.first_row + rows.start, len(rows))
 
     def keys_of(self, tensor: Tensor, keys: range) -> Tensor:
-        return tensor.narrow(2, self.first_key + keys.start, len(keys))
+        return self.batch_of(tensor).narrow(2, self.first_key + keys.start, len(keys))
 
     def grouped(self, tile: Tensor) -> Tensor:
         """`(B, H, rows, n)` as `(B, Hk, group * rows, n)`, so that no key is repeated."""
@@ -163,34 +185,51 @@ class Tiles:
         return scores
 
     def dropout(self, rows: range, keys: range) -> Tensor | None:
-        """What dropout multiplies each weight by."""
-        seed, share = self.call.seed, self.call.dropout_p
-        if seed is None:
+        """1 for each weight that dropout keeps, else 0. The caller divides by the share kept."""
+        if self.call.seed is None:
             return None
+        row_hash, key_hash = self._line_hashes
+        pairs = kept(_part(row_hash, 2, rows), _part(key_hash, 3, keys), self.call.dropout_p)
+        return pairs.to(self.dtype)
+
+    @cached_property
+    def _line_hashes(self) -> tuple[Tensor, Tensor]:
+        assert self.call.seed is not None
         batches = range(self.sequence, self.sequence + self.batch)
-        kept = keep_mask(seed, share, batches, self.heads, rows, keys)
-        return kept.to(self.dtype).div_(1 - share)
+        return line_hashes(
+            self.call.seed, batches, self.heads, range(self.q_len), range(self.kv_len)
+        )
 
 
 def split(call: ForwardCall, *, reports: bool) -> Iterator[Tiles]:
-    """The call as dense problems: itself, or each packed sequence that has a row.
+    """The call as dense problems: runs of batch entries, or each packed sequence that has a row.
 
     With `reports`, an index outside a tensor that a function captured is noted as a fault.
     """
     if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
-        yield Tiles(call, "attention" if reports else None)
+        name = "attention" if reports else None
+        batch, heads, q_len, _ = call.q.shape
+        scores = heads * min(q_len, _GOOD_SIDE) * min(call.k.shape[2], _GOOD_SIDE)
+        if not call.q.is_cpu or (count := max(_CPU_TILE // scores, 1)) >= batch:
+            yield Tiles(call, name)
+            return
+        for entries in _chunks(0, batch, count):
+            own = _entries(call, ("q", "k", "v", "mask", *_FOR_EACH_SEQUENCE), entries)
+            yield Tiles(replace(call, **own), name, entries.start)
         return
     all_rows, all_keys = _spans(call.cu_seqlens_q), _spans(call.cu_seqlens_k)
     for index, (rows, keys) in enumerate(zip(all_rows, all_keys, strict=True)):
         if rows:
-            own = {
-                name: getattr(call, name)[index : index + 1]
-                for name in ("alibi_slopes", "q_scale", "k_scale", "v_scale")
-                if getattr(call, name) is not None
-            }
+            own = _entries(call, _FOR_EACH_SEQUENCE, range(index, index + 1))
             q, k, v = _part(call.q, 2, rows), _part(call.k, 2, keys), _part(call.v, 2, keys)
             name = "varlen_attention" if reports else None
             yield Tiles(replace(call, q=q, k=k, v=v, **own), name, index, rows.start, keys.start)
+
+
+def _entries(call: ForwardCall, names: Sequence[str], entries: range) -> dict[str, Any]:
+    """These entries of the named tensors, less those that are absent or broadcast."""
+    tensors = {name: getattr(call, name) for name in names}
+    return {n: _part(x, 0, entries) for n, x in tensors.items() if x is not None and len(x) > 1}
 
 
 def _spans(offsets: Tensor) -> list[range]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-from attnkit.backends.sdpa import cpu, cudnn, efficient, flash, public
+from attnkit.backends.sdpa import cpu, cudnn, efficient, flash, paged, public
 from attnkit.backends.sdpa.limits import CAPABILITIES
 from attnkit.dispatch.backend import Backend, Kernel, Knob, Knobs
 from attnkit.dispatch.calls import BackwardCall, ForwardCall
@@ -34,7 +34,7 @@ class _FirstAble:
 
     def __call__(self, call: Any) -> Any:
         backward = self._problem.op == "backward"
-        if (call.forward if backward else call).dropout_p:
+        if "dropout" in self._problem.features and (call.forward if backward else call).dropout_p:
             return self._dropping_backward(call) if backward else self._dropping_forward(call)
         exact = backward and self._on_nvidia and call.needs_exact_delta
         if exact and not call.forward.cannot_read_offsets:
@@ -42,7 +42,7 @@ class _FirstAble:
         kernel = self._first(call.forward if backward else call)
         if kernel is None:
             return self._last_resort(call)
-        return kernel.backward(call) if backward else kernel.forward(call)
+        return getattr(kernel, self._problem.op)(call)
 
     def _dropping_forward(self, call: ForwardCall) -> Any:
         """torch's kernels draw their own dropout, and the last resort follows the call's seed.
@@ -109,6 +109,8 @@ class SdpaBackend(Backend):
         return [{"torch_kernel": name} for name in _able(problem)]
 
     def kernel(self, problem: Problem, knobs: Knobs) -> Kernel:
+        if problem.op == "paged":
+            return _FirstAble(problem, [paged])
         if problem.device.vendor != "nvidia":
             return _FirstAble(problem, [cpu if problem.device.vendor == "cpu" else public])
         names = sorted(_able(problem), key=lambda name: name != knobs["torch_kernel"])

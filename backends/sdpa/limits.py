@@ -14,7 +14,6 @@ _PACKED = "packed sequences need torch's flash kernel, which"
 
 _EXCLUSIONS = (
     Exclusion(reason="takes float64 on CPUs only", other_than=("cpu",), dtypes=("float64",)),
-    Exclusion(reason="has no gradient for a mask on a CPU", archs=("cpu",), has=("mask_grad",)),
     Exclusion(reason="has no dropout on a CPU or on MPS", archs=("cpu", "mps"), has=("dropout",)),
     *(
         Exclusion(reason=f"has no dropout beside {FEATURES[name]}", has=("dropout", name))
@@ -47,8 +46,18 @@ _EXCLUSIONS = (
         for name in ("varlen", "lse", "deterministic")
     ),
 )
-_UNORDERED = Exclusion(
-    reason="torch's backward kernels are not deterministic", archs=_NVIDIA, has=("deterministic",)
+_BACKWARD_EXCLUSIONS = (
+    Exclusion(reason="has no gradient for a mask on a CPU", archs=("cpu",), has=("mask_grad",)),
+    Exclusion(
+        reason="torch's backward kernels are not deterministic",
+        archs=_NVIDIA,
+        has=("deterministic",),
+    ),
+)
+
+_PAGED = (
+    *("causal", "window", "gqa", "value_dim", "varlen", "kv_starts", "lse"),
+    *("deterministic", "batch_invariant"),
 )
 
 CAPABILITIES = {
@@ -56,6 +65,7 @@ CAPABILITIES = {
         dtypes=_DTYPES, features=(*_FEATURES, "lse", "skip_threshold"), exclusions=_EXCLUSIONS
     ),
     "backward": Capability(
-        dtypes=_DTYPES, features=_FEATURES, exclusions=(*_EXCLUSIONS, _UNORDERED)
+        dtypes=_DTYPES, features=_FEATURES, exclusions=_EXCLUSIONS + _BACKWARD_EXCLUSIONS
     ),
+    "paged": Capability(archs=("cpu",), dtypes=_DTYPES, features=_PAGED),
 }

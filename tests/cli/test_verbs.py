@@ -149,7 +149,7 @@ def test_typed_sizes_make_the_problem_that_the_call_would():
         ("policy check gone.yaml", "no policy file"),
         ("policy show defualt", "Did you mean 'default'"),
         ("selftest --backend cudnn", "Did you mean 'cuda'"),
-        ("selftest --backend sdpa --op paged", "nothing was tested"),
+        ("selftest --backend sdpa --op append", "nothing was tested"),
         ("sefltest", "No such command"),
     ],
 )

@@ -191,7 +191,7 @@ def test_explain_takes_the_calls_arguments_and_writes_nothing(op):
 @pytest.mark.parametrize("op", serving.OPS)
 def test_a_backend_without_the_op_never_falls_back(op):
     with pytest.raises(attnkit.NoBackendError, match=f"has no {op}"):
-        CALLS[op](**example(op), backend="sdpa")
+        CALLS[op](**example(op), backend="fa4")
 
 
 def test_parameters_serve_without_gradients():

@@ -79,7 +79,7 @@ def test_a_visible_nan_reaches_its_rows_and_no_others(backend, name, splits):
     arguments = paged([130, 20], heads=2, kv_heads=2)
     page = int(arguments["block_table"][0, 8])
     arguments[name][(0, 0, 1) if name == "q" else (page, 1, 1)] = math.nan
-    knobs = None if backend == "reference" else {"kv_splits": splits}
+    knobs = None if backend in ("reference", "sdpa") else {"kv_splits": splits}
     out = attnkit.paged_attention(**on(backend, "paged", arguments, knobs=knobs))
     assert out.isnan().all(-1).flatten().tolist() == [False, True, False, False]
     assert out.isnan().sum() == 64

@@ -11,7 +11,9 @@ from tests.ops.poison import Poisoned
 from tests.ops.support import ON_GPU, normal
 from tests.serving.support import BACKENDS, latent, on, paged
 
-splitting = pytest.mark.parametrize("backend", [n for n in BACKENDS["paged"] if n != "reference"])
+splitting = pytest.mark.parametrize(
+    "backend", [n for n in BACKENDS["paged"] if n not in ("reference", "sdpa")]
+)
 
 
 @splitting
