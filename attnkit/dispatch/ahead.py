@@ -27,7 +27,7 @@ Progress = Callable[[int, int, Candidate], None]
 """Takes how many kernels are done, how many there are, and the one that just ended."""
 
 _DENSE_OPS = ("forward", "backward")
-# Limits beyond these only keep indices within their bits, and no real call is on their far side.
+# Larger limits only keep indices from overflowing. No real call exceeds them.
 _MOST_SEQUENCES, _MOST_TOKENS = 2**15, 2**24
 
 kernels: dict[Hashable, Kernel] = {}
@@ -132,7 +132,10 @@ def kind_of(rules: Sequence[Rule], problem: Problem, waived: Collection[str]) ->
 
 
 def _is_self_attention(problem: Problem) -> bool:
-    """Such training stays so, and need not wait for the kernels of decoding."""
+    """Whether this is a training call with as many keys as queries.
+
+    Such a model keeps equal lengths, so its first call need not compile the decoding kernels.
+    """
     return "grad" in problem.features and problem.q_len == problem.kv_len
 
 
@@ -166,6 +169,6 @@ def _other_lengths(cells: Cells, problem: Problem) -> Iterator[Problem]:
 
 
 def _beside(edges: Iterable[float], most: int) -> list[int]:
-    """1, and the sizes on each side of each edge."""
+    """The sizes worth trying: 1, and the two on either side of each threshold."""
     sizes = {math.ceil(edge) + shift for edge in edges if edge <= most for shift in (-1, 0, 1)}
     return sorted({1} | {size for size in sizes if size > 0})

@@ -19,14 +19,14 @@ class Candidate:
     """With the features that the policy requires."""
     required: dict[str, Rule]
     wishes: dict[str, Wish]
-    """The strongest for each knob."""
+    """For each knob, the value that the highest-ranking rule asks for."""
     reasons: list[str] = field(default_factory=list)
     unavailable: str | None = None
-    """Of the reasons, the one why it can run no call at all on the device."""
+    """Why the backend can run no call at all on this device, if that is so."""
     knobs: dict[str, KnobValue] = field(default_factory=dict)
     last_resort: bool = False
     chooser: Chooser | None = None
-    """What chose among the variants that the wishes left, by the problem's exact lengths."""
+    """The backend's estimate, which picked among the remaining variants by the exact lengths."""
     rivals: list[Knobs] = field(default_factory=list)
     """The knobs that the chooser's `candidates` would give for other lengths."""
 
@@ -102,7 +102,7 @@ def _configure(
     candidate.knobs = {**variants[index], **opened}
     rivals = getattr(candidate.chooser, "candidates", ())
     candidate.rivals = [{**variants[rival], **opened} for rival in rivals]
-    # One set of knobs serves both passes of a training call, so the other pass's is not a miss.
+    # A training call has one set of knobs, so one meant for the other pass is not reported.
     others = "kv_splits" if candidate.problem.op == "backward" else "backward"
     if others not in candidate.knobs:
         candidate.wishes.pop(others, None)

@@ -14,12 +14,15 @@ from attnkit.policy.rules import Rule
 
 
 class Cells:
-    """For problems that differ only in their lengths: the sorted values at which a cell starts."""
+    """Cuts the lengths of one kind of problem into cells: ranges that no rule tells apart.
+
+    It holds the sorted values at which a cell starts.
+    """
 
     def __init__(self, rules: Sequence[Rule], problem: Problem) -> None:
         facts = facts_of(problem)
         self.rules = possible(rules, facts)
-        """Those that some such problem could match."""
+        """The rules that could match this kind of problem at some lengths."""
         self.variants: dict[Hashable, Any] = {}
         """For `decide_by` to keep the backends' variants in."""
         edges = thresholds(self.rules, facts)

@@ -182,7 +182,10 @@ _NOBODY = registry.Broken("stands for no backend")
 
 
 def _more_obliging(able: Sequence[Candidate]) -> Candidate:
-    """The first that best honours the knobs which the user set for the leader, strongest first."""
+    """The first candidate that best honours the knobs which the user set for the top backend.
+
+    Knobs from higher-ranking rules count first.
+    """
     leader = able[0]
     knobs = [knob for knob, wish in leader.wishes.items() if wish.rule.by_user]
     rivals = [leader, *(candidate for candidate in able[1:] if not candidate.last_resort)]

@@ -96,7 +96,10 @@ def _describe(call: str, word: int) -> str:
 
 
 class Note:
-    """One device's words. They are never freed, since a captured graph keeps their addresses."""
+    """The host memory in which one device's kernels report bad indices: a word for each call.
+
+    It is never freed, since a captured graph keeps its addresses.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -171,7 +174,7 @@ def note_on(device: torch.device) -> Note:
 
 
 def raise_noted(device: torch.device) -> None:
-    """What every public call does first."""
+    """Raises `InputError` if an earlier call met a bad index. Every public call starts so."""
     if (note := notes.get(device)) is not None:
         note.raise_if_written()
 

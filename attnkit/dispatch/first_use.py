@@ -40,7 +40,7 @@ def check(backend: Backend, problem: Problem, knobs: Knobs, kernel: Kernel) -> N
     """
     small = _small(backend, problem)
     if backend.own_dropout:
-        # The last resort cannot know which weights it would drop.
+        # `reference` cannot know which weights torch's own dropout would drop.
         small = replace(small, features=small.features - {"dropout"})
 
     def passes() -> bytes:

@@ -79,7 +79,10 @@ class Plan:
         safe = kernel if backend.checks_indices else guarded(kernel, chosen.problem.op, packed)
 
         def first_launch(call: Any) -> Any:
-            """Some backends compile only now. Once all is well the plan holds the bare kernel."""
+            """Runs the kernel for the first time, which is when some backends compile it.
+
+            After that has succeeded, the plan calls the kernel directly.
+            """
             nonlocal unproven
             checking = unproven and first_use.can_check_now(chosen.problem.device)
             try:

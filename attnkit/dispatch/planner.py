@@ -68,7 +68,7 @@ class _Family:
 # No lock guards this, so no fork can inherit a held one. Threads that race make equal plans.
 _families: dict[tuple[object, ...], _Family] = {}
 remembered: dict[Hashable, Any] = {}
-"""What runs each signature of a call. It holds plans, so it is forgotten with them."""
+"""The runner of each call signature. Runners hold plans, so both are forgotten together."""
 
 
 def plan_for(
@@ -89,7 +89,7 @@ def plan_for(
         )  # fmt: skip
         family = families.get(key)
     except (TypeError, AttributeError):
-        # An argument that cannot be a key is a wrong one, and stacking the layers says why.
+        # An unhashable argument is invalid. Building the rule stack raises the proper error.
         return Plan(layers.stack(backend, policy, knobs), p, waived)
     if family is None:
         family = _Family(layers.stack(backend, policy, knobs), p)

@@ -40,11 +40,11 @@ _WORST_ENTRY = 2.5
 
 
 class Mismatch(KernelError):
-    """A kernel's result differs from the last resort's."""
+    """A kernel's result differs from that of the fallback backend, `reference`."""
 
 
 class Trial:
-    """One random call of `problem`, and the last resort's results for it."""
+    """One random call of `problem`, and the results that `reference` gives for it."""
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem = problem
@@ -65,7 +65,7 @@ class Trial:
         }
 
     def verify(self, kernel: Kernel) -> None:
-        """Raises `Mismatch` unless `kernel` gives what the last resort does."""
+        """Raises `Mismatch` unless `kernel` gives what `reference` does."""
         p = self.problem
         coarse = "float8" in p.dtype or p.kv_dtype != p.dtype or "int8_weights" in p.features
         limit = (

@@ -52,9 +52,10 @@ class Bounds(NamedTuple):
 
 
 class _Interval(NamedTuple):
-    """A float's is finite or else unlimited, and only then can the value be NaN.
+    """The least and the greatest value that a node can take in a tile.
 
-    16-bit floats have theirs in float32.
+    A float's interval is either finite or unbounded, and only an unbounded one may contain NaN. The
+    interval of a 16-bit float is kept in float32.
     """
 
     low: Node
@@ -63,7 +64,10 @@ class _Interval(NamedTuple):
 
 @cache
 def bounds(program: Program, rows: int, keys: int) -> Bounds:
-    """Right for tiles of any size, and sharpest for those of `rows` by `keys`."""
+    """Builds the test of whether a tile is empty, full or possibly mixed.
+
+    The test is valid for tiles of any size, and most precise for those of `rows` by `keys`.
+    """
     assert program.visible is not None
     analysis = _Analysis(rows, keys)
     visible, inside = analysis.intervals(program.visible, program.mask_inside)
@@ -104,7 +108,7 @@ class _Analysis:
     def __init__(self, rows: int, keys: int) -> None:
         self.extremes: dict[str, list[Extreme]] = {"row": [], "key": []}
         self._known: dict[Node, _Interval] = {}
-        # About how far each integer varies within a tile. No result rests on it.
+        # Roughly how far each integer varies within a tile. This only steers precision.
         self._spreads: dict[Node, float] = {}
         self._lines = {"row": rows, "position": rows, "key": keys}
 
@@ -187,7 +191,7 @@ class _Analysis:
         return _unknown(node) if node.dtype in FLOATS else _of_integer(node, args)
 
     def _of_load(self, node: Node) -> _Interval:
-        """Looks at every entry that the tile can reach, if they are few."""
+        """The interval of a table lookup: from every entry that the tile can reach, if few."""
         axes, few, budget = [], TRUE, _MOST_ENTRIES
         for index in node.args[1:]:
             low, high = self._interval(index)

@@ -20,7 +20,7 @@ class Gradient(NamedTuple):
 
 class Derivative(NamedTuple):
     slope: Node
-    """Of the new score by the old one."""
+    """The derivative of the new score with respect to the old one."""
     gradients: tuple[Gradient, ...]
 
 
@@ -68,7 +68,10 @@ _CHOSEN: dict[str, Callable[[Node, Node], tuple[Node, Node]]] = {
 
 @cache
 def derivative(program: Program) -> Derivative:
-    """What a `where` or a limit did not choose adds nothing, even if a derivative there is NaN."""
+    """Differentiates the score function with respect to the score and each captured entry.
+
+    A branch that a `where` or a `clamp` did not choose adds nothing, even if its derivative is NaN.
+    """
     assert program.score is not None
     dtype = program.score.dtype
     # The derivative of the new score by each node, and where that counts.

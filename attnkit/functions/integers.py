@@ -27,7 +27,7 @@ def wrapped(node: Node, value: Node) -> Node:
 
 
 def lowered(node: Node, args: list[Node]) -> Node:
-    """For an operation on integers, given those as they are stored."""
+    """Rewrites one integer operation in primitives. `args` are its rewritten operands."""
     op, ranges = node.op, [range_of(arg) for arg in node.args]
     dtype = max(arg.dtype for arg in args)
     if op in COMPARISONS:

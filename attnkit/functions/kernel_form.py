@@ -76,7 +76,7 @@ class KernelForm(NamedTuple):
 
     @property
     def has_light_score(self) -> bool:
-        """Whether the score takes a few operations for each pair and no load, so few registers."""
+        """Whether the score function needs few registers: few operations and no load a pair."""
         nodes = ordered(self.score, self.score_inside)
         varying = [node for node in nodes if node.args and not node.reads <= {"batch", "head"}]
         return len(varying) <= _MOST_LIGHT_OPERATIONS and all(x.op != "load" for x in varying)
@@ -84,7 +84,10 @@ class KernelForm(NamedTuple):
 
 @cache
 def for_kernels(program: Program, coarse: bool) -> KernelForm:
-    """`coarse` says that scores come from 16 bits or fewer, and so allows the chip's tanh."""
+    """Rewrites the program and its derivative in the primitives listed above.
+
+    `coarse` says that the inputs have 16 bits or fewer, which allows the chip's approximate tanh.
+    """
     lower = _Lowering(_exact(ordered(*program.roots)), coarse)
     visible, mask_inside, score, score_inside = program.roots
     slope, gradients = None, []
@@ -109,7 +112,7 @@ def for_kernels(program: Program, coarse: bool) -> KernelForm:
 
 @cache
 def bounds_for_kernels(program: Program, rows: int, keys: int) -> Bounds:
-    """It has the program's parameters."""
+    """The tile bounds in the same primitives. They use the program's own parameters."""
     plan = bounds(program, rows, keys)
     sides = plan.row_extremes, plan.key_extremes
     roots = [plan.shows, plan.hides, *(extreme.node for side in sides for extreme in side)]
@@ -156,7 +159,10 @@ def _stride(slot: int, axis: int, axes: int) -> Node:
 
 
 def _parameter(leaf: Node, user: Node | None = None) -> Node:
-    """For a size or a number. The host rounds a float that is only needed as a float32."""
+    """The kernel parameter for a tensor's size or a captured number.
+
+    If its `user` needs a float only as float32, the host rounds it.
+    """
     if leaf.op == "size":
         return make("parameter", "int32", value="size{}_{}".format(*leaf.value))
     if leaf.dtype in INTEGERS:
@@ -190,7 +196,7 @@ class _Lowering:
         return self._done[root]
 
     def indices(self, load: Node) -> Iterator[Node]:
-        """As int64, with 0 for one that is outside."""
+        """A load's indices as int64. One that is out of range becomes 0, so the load is safe."""
         for axis, index in enumerate(load.args[1:]):
             inside = self((index >= 0) & (index < size(load.value, axis)))
             yield where(inside, self(index), 0).to("int32").to("int64")
@@ -230,7 +236,7 @@ class _Lowering:
         if source.op == "number":
             value = _parameter(source, node)
         elif source.op == "abs" and source.dtype in INTEGERS and not may_wrap(source):
-            # On a GPU the size of a float costs no instruction.
+            # On a GPU, `abs` of a float is free, while that of an integer costs an instruction.
             value = abs(self(source.args[0]).to(_storage(node)))
         return _rounded(value.to(_storage(node)), node)
 

@@ -82,14 +82,14 @@ def expm1(x: Node) -> Node:
 
 
 def _log1p_near_zero(x: Node) -> Node:
-    """As twice an inverse hyperbolic tangent. From -0.3 to 0.42."""
+    """`log1p(x)` as `2 * atanh(x / (x + 2))`, for `x` from -0.3 to 0.42."""
     ratio = divide(x, x + 2)
     terms = [2 / (2 * n + 1) for n in range(11 if _is_wide(x) else 5)]
     return ratio * _polynomial(ratio * ratio, terms)
 
 
 def _logarithm(x: Node, of_two: float) -> Node:
-    """To the base in which that of 2 is `of_two`."""
+    """A logarithm to any base. `of_two` is the logarithm of 2 in that base."""
     if not _is_wide(x):
         return apply("log2", x) * of_two
     tiny = x < 2.0**-1000
@@ -117,7 +117,7 @@ def tanh(x: Node) -> Node:
 
 
 def _sine(x: Node, half_turns: float) -> Node:
-    """Of `x + half_turns * pi`. The angle is reduced in float64, so a large one keeps its bits."""
+    """`sin(x + half_turns * pi)`. The angle is reduced in float64, to keep a large one's bits."""
     wide = x.to("float64")
     whole = apply("round", wide * (1 / math.pi) + half_turns)
     taken = whole - half_turns

@@ -157,7 +157,7 @@ def _alike(operands: tuple[Operand, ...]) -> list[Node]:
 
 
 def apply(op: str, *operands: Operand) -> Node:
-    """For operands of one dtype."""
+    """The node for an operation. Its operands must have one dtype, or be numbers."""
     args = _alike(operands)
     return make(op, "bool" if op in COMPARISONS else args[0].dtype, *args)
 
@@ -176,7 +176,7 @@ def all_of(conditions: Iterable[Node]) -> Node:
 
 
 def size(slot: int, axis: int) -> Node:
-    """Of a captured tensor."""
+    """The size of one axis of a captured tensor."""
     return make("size", "int64", value=(slot, axis))
 
 

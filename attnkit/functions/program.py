@@ -46,12 +46,15 @@ class Captured(NamedTuple):
 
 
 class Program:
-    """Made by `program_of`, so that equal programs are one object."""
+    """A call's mask and score functions as expression graphs.
+
+    Make one with `program_of`, which returns the same object for equal programs.
+    """
 
     def __init__(self, roots: tuple[Any, ...], tensors: tuple[Captured, ...]) -> None:
         self.roots, self.tensors = roots, tensors
         self.visible: Node | None = roots[0]
-        """False too where `mask_inside` is."""
+        """Whether the mask function keeps the pair. It is False wherever `mask_inside` is."""
         self.mask_inside: Node = roots[1]
         """False where the mask function indexes outside a tensor, or divides an integer by 0."""
         self.score: Node | None = roots[2]

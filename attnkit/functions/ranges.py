@@ -12,7 +12,7 @@ Range = tuple[int, int]
 LONGEST = 2**28
 """The limit of the kernels on a length and on the size of `q_offset`."""
 LARGEST_SIZE = 2**30
-"""And on an axis of a captured tensor."""
+"""The kernels' limit on the size of an axis of a captured tensor."""
 # A tile reaches past the end of its sequence.
 _LEAVES = {
     **dict.fromkeys(("batch", "head", "row", "key"), (0, 2 * LONGEST)),
@@ -27,7 +27,7 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "minimum": min,
     "maximum": max,
 }
-# Bools and floats are here too, with no meaning, so that no walk passes them twice.
+# Bool and float nodes get a dummy range, so that they are visited only once.
 _known: dict[Node, Range] = {}
 
 
@@ -36,7 +36,7 @@ def fits(inner: Range, dtype: str) -> bool:
 
 
 def range_of(node: Node) -> Range:
-    """For an integer or a bool."""
+    """The least and the greatest value that an integer or bool node can take."""
     if node.dtype == "bool":
         return (int(node.value),) * 2 if node.op == "constant" else (0, 1)
     return INTEGERS[node.dtype] if may_wrap(node) else unwrapped_range(node)

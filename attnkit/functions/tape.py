@@ -39,7 +39,10 @@ def _number(slot: int, dtype: str, small: bool) -> Term:
 
 
 def _in_autograd_function() -> bool:
-    """Its `forward` runs with both modes of autograd off, where `no_grad` turns off one."""
+    """Whether this runs inside the `forward` of an `autograd.Function`.
+
+    That turns off both reverse and forward mode, while `no_grad` turns off only the first.
+    """
     return not (is_grad_enabled() or torch._C._is_fwd_grad_enabled())
 
 

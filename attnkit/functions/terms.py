@@ -14,7 +14,7 @@ _OF_PYTHON: dict[type[Any], str] = {bool: "bool", int: "int64", float: "float64"
 
 
 class Unsupported(Exception):
-    """Says what a function did. The tracer adds where."""
+    """A function did something that kernels cannot. The tracer adds the user's line."""
 
 
 class Term:

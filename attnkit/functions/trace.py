@@ -32,7 +32,7 @@ def trace(
 ) -> Functions:
     """Raises `InputError` for a function that kernels cannot run."""
     if not torch._C._is_torch_function_enabled():
-        # So it is in a graph that Dynamo made round a tensor subclass. `Value` depends on it.
+        # It is off in a graph that Dynamo made for a tensor subclass, and `Value` needs it.
         with torch._C._EnableTorchFunction():
             return trace(device, mask, score_mod, score_dtype)
     tape, codes = Tape(device), []

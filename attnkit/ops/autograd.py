@@ -139,7 +139,10 @@ def _further(ctx: Any, step: str, saved: Sequence[Tensor], vectors: Sequence[Ten
 
 @contextmanager
 def _outer_levels(saved: Sequence[Any]) -> Iterator[list[Any]]:
-    """Gives the tensors less this level's tangents, and lets enclosing levels follow their own."""
+    """Yields the saved tensors without the tangents of this forward-mode level.
+
+    Forward mode is turned back on meanwhile, so that nested `jvp`s see the work.
+    """
     with forward_ad._set_fwd_grad_enabled(True):
         yield [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in saved]
 

@@ -32,7 +32,7 @@ def axes_of(name: str, layout: str) -> tuple[int | None, int | None]:
 
 
 class _Fold:
-    """One call's mapped axis, as the outer part of its batch, or else of its heads."""
+    """Merges the axis that `vmap` maps into a call's batch axis, or else into its head axis."""
 
     def __init__(self, count: int, dims: Sequence[Any], packed: Values) -> None:
         self.count, self.layout = count, packed[PLACES["layout"]]
@@ -52,7 +52,7 @@ class _Fold:
         return tensor[None] if dim is None else tensor.movedim(dim, 0)
 
     def fits(self, name: str, tensor: Any, dim: int | None) -> bool:
-        """False for a size that the call refuses, and that folding might hide."""
+        """Whether the tensor's size is valid. Folding could make an invalid size look valid."""
         if not isinstance(tensor, Tensor) or (axis := self.axis(name)) is None:
             return True
         shape = [size for at, size in enumerate(tensor.shape) if at != dim]
@@ -77,15 +77,17 @@ class _Fold:
         return tensor.expand(shape).movedim(0, axis - 1).flatten(axis - 1, axis)
 
     def unfold(self, name: str, tensor: Tensor) -> Any:
-        """With the mapped axis first."""
+        """Splits the mapped axis off a result again, and puts it first."""
         axis = self.axis(name)
         return tensor.unflatten(axis, (self.count, self.size(name))).movedim(axis - 1, 0)
 
 
 def _fold_of(info: Any, dims: Sequence[Any], packed: Values) -> _Fold | None:
-    """Dropout and functions depend on the batch and head index, and entries must share offsets.
+    """How to fold the mapped axis, or None if the call must run once for each of its entries.
 
-    A call with a wrong size is looped too, so that its error names what the caller gave.
+    Folding would change the batch and head indices that dropout and functions read, and packed
+    offsets that differ by entry cannot be merged. A call with a wrong size is looped too, so that
+    its error names the sizes that the caller gave.
     """
     own = (dims[PLACES[name]] for name in ("cu_seqlens_q", "cu_seqlens_k"))
     indexed = packed[PLACES["dropout_seed"]] is not None or packed[PROGRAM] is not None
@@ -100,7 +102,7 @@ def _fold_of(info: Any, dims: Sequence[Any], packed: Values) -> _Fold | None:
 def _looped(operator: Any, info: Any, dims: Any, packed: Values) -> tuple[Any, Any]:
     def entry(value: Any, dim: Any, index: int) -> Any:
         if isinstance(value, Tensor) and dim is not None:
-            # With no entries, one of zeros gives the results' shapes.
+            # If the mapped axis is empty, a call on zeros gives the shapes of the results.
             return (
                 value.select(dim, index) if info.batch_size else value.sum(dim, dtype=value.dtype)
             )

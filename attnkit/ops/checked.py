@@ -22,13 +22,16 @@ Convert = Callable[[Any], Tensor]
 
 
 class Feed(NamedTuple):
-    """How one of a call's values becomes a tensor of the call object."""
+    """Says which argument gives one of a kernel's tensors, and by what copy or view."""
 
     place: int
     copy: Convert | None = None
     """A conversion that makes a new tensor, and so runs on every call."""
     view: Convert | None = None
-    """A view, which a prepared launch does without. After a copy, it must keep the address."""
+    """A view of the tensor. A prepared launch skips it, since it only needs the address.
+
+    If it follows a `copy`, it must start at the copy's address.
+    """
 
     def of(self, values: Values) -> Any:
         value = values[self.place]
@@ -43,9 +46,9 @@ class FunctionsFeed(NamedTuple):
     program: Program
     numbers: tuple[Any, ...]
     place: int
-    """Of the tensors that the user's functions captured."""
+    """The index of the argument that holds the tensors which the user's functions captured."""
     folded: tuple[Feed, ...] = ()
-    """The options' tensors that follow those: see `attnkit.ops.folding`."""
+    """The tensors of options that were folded into the program: see `attnkit.ops.folding`."""
 
     @property
     def can_fault(self) -> bool:
@@ -92,12 +95,12 @@ class Checked:
         return Feed(self.places[name], copy, view)
 
     def take(self, *names: str) -> None:
-        """These arguments reach the kernel as they are."""
+        """Passes these arguments to the kernel unchanged."""
         for name in names:
             self.feeds[name] = Feed(self.places[name])
 
     def note(self, **features: object) -> None:
-        """Adds those of the features that hold."""
+        """Adds each feature whose keyword is true."""
         self.features += [name for name, holds in features.items() if holds]
 
     def note_functions(self, *, trains: bool) -> None:
@@ -132,7 +135,7 @@ class Checked:
         return given["backend"], given["policy"], given["knobs"], waived
 
     def plan(self, problem: Problem, instead: Kernel | None = None) -> Plan | NoWork:
-        """What runs the problem. A call with a size of zero gives the kernel to run `instead`."""
+        """Plans the problem. For a call with a size of zero, `instead` is the kernel to run."""
         if instead is None:
             return planner.plan_for(problem, *self.steering())
         layers.stack(*self.steering()[:3])  # Raises if one is wrong.

@@ -30,7 +30,7 @@ _CPU_TILE, _GPU_TILE, _LEAST_ROWS = 2**19, 2**23, 16
 
 
 def roles(arguments: Values, steps: str) -> tuple[list[Name], list[Name]]:
-    """For the inputs and for the results of a derivative, the tensors that they are shaped like."""
+    """Names the tensor of the call whose shape each input and each result of a derivative has."""
     inputs, results = differentiable(arguments), list[Name](("out", "lse"))
     for step in steps:
         inputs, results = (inputs * 2, results) if step == "f" else (inputs + results, inputs)

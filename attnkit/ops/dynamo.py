@@ -107,7 +107,7 @@ def _attend(
 
 
 def _wrapper(subgraph: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break in the user's functions, it gets the Python function itself."""
+    """Runs the call. If the user's functions broke the graph, Dynamo passes plain Python here."""
     if isinstance(subgraph, fx.GraphModule):
         return partial(_run_subgraph, subgraph)
     return partial(subgraph, traced=False)
@@ -178,7 +178,7 @@ class _Replay(fx.Interpreter):
         parts = [*index] if isinstance(index, tuple) else [index]
         for place, part in enumerate(parts):
             if isinstance(part, Tensor) and not part.dim():
-                # The kernel reads it, since the compiler cannot.
+                # The compiler cannot read this value, so the kernel loads it when it runs.
                 parts[place] = trace.constant(key, 0) + part  # type: ignore[operator]
                 self.of_pair.add(node)
         self.env[node] = tensor[tuple(parts) if isinstance(index, tuple) else parts[0]]

@@ -56,7 +56,10 @@ class _Captures:
 
 
 def fold_options(checked: Checked) -> None:
-    """Changes the checked call's functions, feeds, fields and features. A mask comes last."""
+    """Moves softcap, ALiBi, `qq_bias` and a float mask into the call's score function.
+
+    The mask tensor is captured last, which is where the backward pass looks for its gradient.
+    """
     user, has = checked.functions, FOLDED_FEATURES.intersection(checked.features)
     if user is None or user.program.score is None or not has:
         return
@@ -108,7 +111,7 @@ def fold_request_options(checked: Checked) -> None:
         shown = (
             ~captures.take("causal", _BATCH) | (_KEY <= _POSITION) | _in_range(checked, captures)
         )
-        # As under the flag, the user's function cannot be at fault on a later key.
+        # As with `causal=True`, a bad index in the user's function does not count for a future key.
         visible, inside = (visible or TRUE) & shown, inside | ~shown
         checked.features.remove("causal")
     if adds and score is None:

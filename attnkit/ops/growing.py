@@ -25,7 +25,11 @@ _ROW_AXES = {"bhld": 2, "blhd": 1}
 
 
 def step_for(values: Values, new_step: Callable[[], "Step"]) -> "Step":
-    """What runs a call with a new signature. `new_step` checks and plans it in full."""
+    """The runner for a call with a new signature.
+
+    A call that differs from a known one only in its number of keys reuses that call's launch. For
+    any other, `new_step` checks and plans it in full.
+    """
     table = planner.remembered
     key, numbers = _split(values)
     if key is None:
@@ -43,8 +47,10 @@ def step_for(values: Values, new_step: Callable[[], "Step"]) -> "Step":
 
 
 def _split(values: Values) -> tuple[Hashable | None, tuple[int, ...]]:
-    """The signature less the numbers of a `GrowingKeys`, and those. None unless k and v agree and
-    are aligned to 16 bytes, so that any such numbers pass the checks and give the same problem.
+    """Splits a signature into the keys' length and strides (a `GrowingKeys`), and the rest.
+
+    Returns None unless k and v agree and are aligned to 16 bytes. Then any such length and strides
+    pass the checks and give the same problem.
     """
     k, v, layout = values[1], values[2], values[_LAYOUT]
     axis = _ROW_AXES.get(layout) if type(layout) is str else None

@@ -16,7 +16,10 @@ from attnkit.runtime.inputs import captured_by
 
 
 class Launch:
-    """It holds no tensor. `run` takes a call's values, of which the last must be None."""
+    """Runs a planned kernel on a call's values, of which the last must be None.
+
+    It keeps no tensor between calls.
+    """
 
     def __init__(
         self,
@@ -28,9 +31,11 @@ class Launch:
         views: tuple[Convert | None, ...] = (),
         results: Callable[[Any, Any], Any] = lambda call, returned: (),
     ) -> None:
-        """`build` makes the call object from its fields, and `results` a tuple from that and what
-        the kernel returns. `views` take those to the caller's layout. The value at `index_place`
-        is one of the indices that the host may have to check.
+        """`build` makes the call object from its fields. `results` turns the call object and what
+        the kernel returned into a tuple, and `views` put each result into the caller's layout.
+
+        `index_place` is the position of a tensor of offsets or page numbers among the values. Its
+        device decides whether the host checks indices before the launch.
         """
         self.plan = plan
         self._fields, self._feeds = checked.fields, checked.feeds
@@ -61,14 +66,20 @@ class Launch:
         return prepared(tuple(converted))
 
     def run_and_raise(self, values: Values) -> Any:
-        """`run`, for functions that can fault. Where the host checks indices, it waits for them."""
+        """Like `run`, for functions that may index outside a tensor.
+
+        Where the host checks indices, it waits for the kernel and raises what that reported.
+        """
         results = self.run(values)
         if faults.checks_now(values[0]) and (note := faults.notes.get(values[0].device)):
             note.raise_for_this_call()
         return results
 
     def for_other_keys(self, values: Values) -> Callable[[tuple[int, ...], Values], Any] | None:
-        """A `run` that first takes the numbers of a `GrowingKeys`, if the kernel has one."""
+        """A version of `run` for any number of keys, or None if the kernel has none.
+
+        Its first argument is the integers of a `GrowingKeys`.
+        """
         kernel, feeds = self.plan.kernel, self._feeds
         if not hasattr(kernel, "prepare_growing") or any(feed.copy for feed in feeds.values()):
             return None
@@ -124,7 +135,7 @@ class Launch:
         if self._first is None and hasattr(kernel, "prepare"):
             self._first = kernel.prepare(call) or False
         elif self._first and self._prepared is None:
-            # Only now, since a call whose keys grow never repeats.
+            # Set up on the second call, not the first: a call whose keys grow never comes again.
             self._repeat(self._first, feeds, tensors, values, _flat_names(call.__class__))
         if self._first:
             inputs = tuple(map(tensors.get, _flat_names(call.__class__)))
@@ -136,7 +147,10 @@ class Launch:
     def _repeat(
         self, prepared: Prepared, feeds: Any, tensors: Any, values: Values, names: list[str]
     ) -> None:
-        """From now on the kernel gets the caller's own tensors, and allocates in their layout."""
+        """Sets up the quick path, which takes the caller's tensors without making views of them.
+
+        It also allocates the results directly in the caller's layout.
+        """
         slots = [feeds.get(name, Feed(-1)) for name in names]
         named: Callable[[Values], Values] = itemgetter(*(feed.place for feed in slots))
         own = self._functions

@@ -80,7 +80,7 @@ class DenseOp(Op):
         elif isinstance(arguments[SEED], Tensor):
             # The caller may advance the seed before the backward pass.
             arguments = changed(arguments, dropout_seed=arguments[SEED].clone())
-        # Only where the output is stored depends on this, so an example's strides may decide it.
+        # This only decides the output's strides, so it is safe to take from a tracer's example.
         token_major = layout != "bhld" or _holds(q.stride(1) < q.stride(2))
         arguments = changed(arguments, token_major=token_major)
         flops.teach_counters()
@@ -118,7 +118,10 @@ def check_named(**named: Any) -> Checked:
 
 
 def _holds(condition: Any) -> bool:
-    """False where a tracer cannot tell. Only a tracer has symbols, and it has loaded the module."""
+    """Whether the condition is known to be true. A symbolic one that is undecided gives False.
+
+    Only a tracer makes symbols, and it has already imported the slow module that decides them.
+    """
     if isinstance(condition, bool) and not torch.compiler.is_compiling():
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -256,7 +259,11 @@ class _OperatorStep:
 
 
 def _forward_autograd(keys: Any, *packed: Any) -> Any:
-    """Decides here, and not when it was traced, whether a backward pass follows."""
+    """The operator's autograd kernel.
+
+    It decides on each run whether a backward pass follows, so a program that was exported without
+    gradients can be trained later.
+    """
     flops.teach_counters()
     refuse_tracked(DENSE.names[5:], packed[5:COUNT])
     operator = torch.ops.attnkit.attention.default

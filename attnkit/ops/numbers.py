@@ -37,7 +37,7 @@ def host_seed(device: torch.device) -> int | None:
         return None
     generator = torch.cuda.default_generators[device.index]
     offset = generator.get_offset()
-    # Four is the least step of a Philox offset. The factors are odd, with well-mixed bits.
+    # A Philox offset advances in steps of four. The multipliers are odd, with well-mixed bits.
     generator.set_offset(offset + 4)
     mixed = generator.initial_seed() * 0x9E3779B97F4A7C15 + (offset // 4 + 1) * 0xD1B54A32D192ED03
     return mixed % 2**62

@@ -19,7 +19,7 @@ _NUMBERS = ("Scalar", "Scalar?", "SymInt", "SymInt?")
 
 
 class Runner(Protocol):
-    """What is remembered under a signature."""
+    """Runs calls that have one signature, with no further checks or planning."""
 
     def run(self, values: Values) -> Any:
         """What the public call returns."""
@@ -61,8 +61,10 @@ class Op(ABC):
         casts: Mapping[str, str | None],
         writes: tuple[str, ...] = (),
     ) -> None:
-        """`kind` is the class of its call object. `casts` has the arguments that autocast casts,
-        each with the cache or weight whose dtype it keeps if it has that already.
+        """`kind` is the class of the op's call object, and `writes` the arguments that it changes.
+
+        The keys of `casts` are the arguments that autocast casts. A value names a cache or a
+        weight: the argument is left alone if it already has that tensor's dtype.
         """
         self.name, self.names, self.writes = name, tuple(names.split()), writes
         Op.by_name[name] = self
@@ -72,7 +74,7 @@ class Op(ABC):
             (self.places[n], self.places[kept or n], bool(kept)) for n, kept in casts.items()
         ]
         self._options = [(name, self.own_options.get(name) or OPTIONS[name]) for name in self.names]
-        # The value that leaves each option out. One that cannot be left out has an ellipsis.
+        # For each option, the value that means "not given". A required option has `...` here.
         self._absent = [
             None if option.schema[-1] in "?]" else False if option.schema == "bool" else ...
             for _, option in self._options
@@ -103,7 +105,10 @@ class Op(ABC):
         """What runs this call, and later ones with its signature."""
 
     def new_runner(self, values: Values, hashable: Values) -> Runner:
-        """The same for a call whose signature is new. That was taken from `hashable`."""
+        """Checks a call whose signature is new, and returns its runner.
+
+        `hashable` is the form of the values from which the signature was taken.
+        """
         return self.runner(self.check(values))
 
     @abstractmethod
@@ -154,7 +159,7 @@ class Op(ABC):
         ]
 
     def usual(self, arguments: Values) -> Values:
-        """The arguments after autocast, and with numbers for the tensors that stand for them."""
+        """Applies autocast, and replaces each tensor that stands for a number by that number."""
         values = list(arguments)
         for place in self.tensors_for_numbers(arguments):
             values[place] = number_in(self.names[place], values[place])

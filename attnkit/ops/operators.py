@@ -44,7 +44,7 @@ def define(
 
 
 def below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Any:
-    """Goes on from an operator's autograd kernel."""
+    """Calls the operator again with autograd's dispatch keys left out."""
     keys = keys & torch._C._after_autograd_keyset
     if not torch._C._are_functorch_transforms_active():
         with torch._C._AutoDispatchBelowAutograd():
@@ -73,7 +73,7 @@ def is_tracked(values: Sequence[Any]) -> bool:
 
 
 def refuse_tracked(names: Sequence[str], values: Sequence[Any]) -> None:
-    """For arguments that have no derivative."""
+    """Raises if autograd follows one of these arguments, which have no derivative."""
     looks = _may_have_tangents()
     for name, value in zip(names, values, strict=False):
         if value is not None and value is not False and isinstance(value, Tensor):

@@ -29,9 +29,9 @@ NUMBER_OR_TENSOR = "Tensor? or Scalar?"
 @dataclass(frozen=True)
 class Option:
     schema: str
-    """Its type in an operator. None leaves out one with a `?` or a list, and False a flag."""
+    """Its type in the operator's schema. None omits an optional or a list, and False a flag."""
     read: Callable[[str, Any], Any]
-    """Checks the value's type, and gives it its usual one. Tracers run this and no other check."""
+    """Checks the value's type and normalises it. This is the only check that runs in a tracer."""
     check: Callable[[Checked, str, Any], Any] | None = None
     """Checks it against the call. Gives its field's value or `Feed`, or None for no effect."""
     feature: str | None = None
@@ -90,7 +90,10 @@ def _window(checked: Checked, name: str, window: tuple[int, int]) -> bool | None
 
 
 def _bound(checked: Checked, name: str, bound: int) -> int:
-    """The op has set the most that there can be. Too low a hint must not empty the call."""
+    """Clamps a `max_seqlen` hint to the number of tokens, which the op has stored already.
+
+    A hint that is too low must not make the call look empty.
+    """
     return max(min(checks.check_int(name, bound, 0), int(checked.fields[name])), 1)
 
 
@@ -210,7 +213,7 @@ def scale_feed(
 
 
 def _fp8_scale(checked: Checked, name: str, value: Any) -> Feed:
-    """Kernels take all of an op's scales or none, so the first one that is given brings all."""
+    """Kernels take all of an op's FP8 scales or none, so giving one sets the others to 1."""
     if name not in checked.feeds:
         holder, dtype, shape = checked.quantized
         if dtype not in FP8:

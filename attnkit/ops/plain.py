@@ -87,13 +87,16 @@ def _with_functions(
 
 
 def _gated(node: Node) -> Node:
-    """Lets no gradient back from a pair with no weight, where the function's may be NaN."""
+    """Stops the gradient of pairs that have no weight, where the function's may be NaN."""
     is_input = node.op in ("score", "load") and node.dtype in FLOATS
     return where(_COUNTS, node, apply("detach", node)) if is_input else node
 
 
 def _report(entry: faults.Entry, bad: Tensor, first_row: int) -> None:
-    """For `attention_weights`. Under a tracer or a transform, the NaN alone must do."""
+    """Reports a function's bad index for `attention_weights`.
+
+    A tracer or a transform cannot raise on data, so there the row is only NaN.
+    """
     if is_intercepted() or not bad.numel() or bad.is_meta:
         return
     found, place = bad.flatten(0, 1).any(0).flatten().max(0)

@@ -62,10 +62,10 @@ NAMES = """
 """
 """The differentiable tensors come first, and then the others that a backward pass needs.
 
-`captured`, `program`, `numbers` and `block_mask` are the traced functions.
-
-The last five are no user's. `token_major` fixes how the output is stored, as a tracer was promised.
-`drawn_seed` says that the seed is torch's. The others say which gradients will be asked for.
+`captured`, `program`, `numbers` and `block_mask` are the traced functions. The last five names are
+internal. `token_major` fixes the output's layout to the one that a tracer was told. `drawn_seed`
+says that the seed came from torch's generator. The other three say which gradients will be asked
+for.
 """
 PLACES = {name: place for place, name in enumerate(NAMES.split())}
 COUNT, SEED = len(PLACES), PLACES["dropout_seed"]

@@ -99,7 +99,7 @@ def _splits(arguments: Values, shard: type) -> list[int | None]:
     """For each axis of the mesh: 0 if it splits the batch, 1 the heads, and None to gather."""
     q, k, layout = arguments[0], arguments[1], arguments[PLACES["layout"]]
     axes = [None if axis is None else q.dim() + axis for axis in axes_of("q", layout)]
-    # Under a given seed, a weight's fate depends on its batch and head index in the whole call.
+    # With an explicit seed, dropout depends on the batch and head index in the whole call.
     seeded = arguments[SEED] is not None and arguments[PLACES["dropout_p"]]
     ranks: list[int] = [1, 1]
     splits: list[int | None] = []

@@ -40,7 +40,10 @@ _OWN_DROPOUT = {"seed": Feed(SEED), "draws": Feed(SEED, attrgetter("attnkit_draw
 
 
 class Step:
-    """What is remembered of a call. `apply` is autograd's way of running `forward`."""
+    """Runs both passes of the calls that have one signature.
+
+    `apply` is the autograd function that wraps `forward` when a backward pass follows.
+    """
 
     def __init__(self, op: Op, checked: Checked, apply: Any) -> None:
         given, features = checked.given, checked.features
@@ -79,7 +82,7 @@ class Step:
             self.forward = self._launch.run_and_raise
 
     def for_other_keys(self, values: Values) -> tuple[range, Callable[..., Any]] | None:
-        """Numbers of keys that could take this call's place, and `Launch.for_other_keys`."""
+        """The key counts that get this call's plan, and a function that runs any of them."""
         plan = self._launch.plan
         if self.trains or self._draws or not isinstance(plan, Plan):
             return None
@@ -95,7 +98,7 @@ class Step:
         return self._launch.writing_to(place)
 
     def with_forward(self, forward: Callable[[Values], Any]) -> "Step":
-        """A copy that launches otherwise."""
+        """A copy of this step that runs `forward` as its forward pass."""
         step = object.__new__(Step)
         step.__dict__ = {**self.__dict__, "forward": forward}
         return step
@@ -123,7 +126,7 @@ class Step:
         return route.call(self.op, changed(values[:COUNT], dropout_seed=seed, drawn_seed=True))
 
     def explicit(self, arguments: Values, lse: Tensor) -> Values:
-        """The call's arguments, saying what this step took from torch's modes and tensors."""
+        """The call's arguments, plus the gradients and the drawn seed that this step inferred."""
         if signature((lse,)) is not None:
             keep_policies(lse, self.scope)
         drawn = self._draws or arguments[PLACES["drawn_seed"]]
@@ -215,12 +218,15 @@ def tensor_count(values: Values) -> int:
 
 
 def keep_policies(lse: Tensor, policies: tuple[Policy, ...]) -> None:
-    """A graph hands only tensors to its backward half, so the LSE's storage carries these."""
+    """Attaches the enclosing `use_policy` policies to the LSE's storage.
+
+    A compiled graph passes only tensors from its forward half to its backward half.
+    """
     lse.untyped_storage().attnkit_policies = policies  # type: ignore[attr-defined]
 
 
 def policies_of(lse: Tensor) -> tuple[Policy, ...]:
-    """Those that enclosed the forward call. If the LSE has been moved since, the present ones."""
+    """The policies that `keep_policies` attached, or the current ones if the LSE was copied."""
     return getattr(lse.untyped_storage(), "attnkit_policies", layers.scoped.get())
 
 

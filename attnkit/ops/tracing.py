@@ -46,7 +46,11 @@ def is_intercepted() -> bool:
 
 
 def is_exporting() -> bool:
-    """Dynamo runs this. It would take torch 2.11's own for True under `torch.compile` too."""
+    """Whether `torch.export` is tracing.
+
+    Dynamo calls this instead of tracing it: in torch 2.11 it would take torch's own function to be
+    True under `torch.compile` too.
+    """
     return torch.compiler.is_exporting()
 
 

@@ -76,7 +76,10 @@ class Request:
 
 
 def _steady(facts: Facts) -> Facts:
-    """Batch invariance needs one kernel for every batch, so no rule may see the batch's sizes."""
+    """Hides the batch's sizes from the rules if the call asks for batch invariance.
+
+    Otherwise a rule could choose different kernels for different batches.
+    """
     if "batch_invariant" not in facts["features"]:
         return facts
     return {name: value for name, value in facts.items() if name not in LENGTHS}

@@ -22,7 +22,7 @@ class Finding:
 
 
 def review(rules: Sequence[Rule], vocabulary: Vocabulary) -> list[Finding]:
-    """A finding for each rule that is sure to be idle. Some idle rules are too subtle for it."""
+    """Reports each rule that can never have an effect. It may miss some subtle ones."""
     domains = {
         name: tuple(fact.type.choices)
         for name, fact in vocabulary.facts.items()

@@ -9,7 +9,7 @@ from attnkit.policy.values import Json
 
 
 def rule_as_data(rule: Rule) -> Json:
-    """What the reader would make this rule of."""
+    """The YAML data from which the reader would build this rule."""
     fields = {
         "name": rule.source.name,
         "when": _conditions(rule.when),

@@ -20,9 +20,10 @@ Home = tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """It serves any inputs with the same shapes, strides, dtypes, device and addresses modulo 16.
+    """A call as data: what to allocate, and what to launch.
 
-    It holds none of them, and any number of threads may run it.
+    It serves any inputs with the same shapes, strides, dtypes, device and addresses modulo 16. It
+    holds none of them, and any number of threads may run it.
     """
 
     device: torch.device

@@ -39,7 +39,7 @@ class Recorder:
     """Collects the steps of one call. `call` is its copy with meta tensors."""
 
     device: torch.device
-    """That of the real tensors."""
+    """The device of the real tensors."""
 
     keys: GrowingKeys | None = None
     """If given, the launches must take these from here, and not from `call`."""
@@ -107,13 +107,13 @@ class Recorder:
         return tensor.flatten(0, 1)
 
     def address(self, tensor: Tensor) -> Address:
-        """Of a view of an input or of something allocated."""
+        """The address of an input, of an allocated tensor, or of a view of either."""
         buffer = self._buffers.get(tensor.untyped_storage()._cdata)
         assert buffer is not None, "a copy was made outside the recorder, and would hold nothing"
         return Address(buffer, int(tensor.storage_offset()) * tensor.itemsize)
 
     def pointer(self, value: Tensor | Address | int | None) -> Pointer:
-        """For a parameter. It also takes None, a seed, and a real tensor that never changes."""
+        """Like `address`, but it also takes None, a seed, and a real tensor that never changes."""
         if not isinstance(value, Tensor):
             return value or 0
         if value.is_meta:
@@ -156,7 +156,7 @@ class Recorder:
         self._steps.append(PythonStep(function, map_leaves(view, arguments)))
 
     def finish(self, results: Sequence[Tensor | None]) -> Prepared:
-        """Each result is allocated by itself, and all other buffers together."""
+        """Ends the recording. Each result gets its own allocation, and all scratch shares one."""
         inputs = self._input_count
         homes = {index: (index, 0) for index in range(inputs)}
         allocations: list[Allocation] = []

@@ -19,7 +19,10 @@ _NOTES_BASES = torch._C.DispatchKey.ADInplaceOrView
 
 
 def keep_aliased_writes(name: str, written: list[int]) -> None:
-    """For the operator `name`, which writes to its arguments at the places `written`."""
+    """Keeps `torch.compile` from losing the operator's writes to views of one buffer.
+
+    `written` has the positions of the arguments that the operator `name` writes to.
+    """
     rule = partial(_functionalize, written)
     torch.library.register_torch_dispatch(
         f"attnkit::{name}", FunctionalTensorMode, rule, lib=LIBRARY
@@ -39,7 +42,7 @@ def _functionalize(
                     continue
                 base = _base(earlier)
                 if own.dtype != earlier.dtype:
-                    # It is written apart. Copying it back changes only its own elements.
+                    # This view is written as a copy. Copying it back changes only its own elements.
                     safe[place] = own.clone()
                     copied.append(place)
                     break

@@ -85,7 +85,7 @@ def mla_decode(
 
 
 def _parts(name: str, value: Any) -> tuple[Tensor, Tensor | None]:
-    """A joint tensor and None, or the latent and the rope part."""
+    """Returns `(latent, rope)` for a pair, and `(tensor, None)` for one joint tensor."""
     if isinstance(value, Tensor):
         return value, None
     if not isinstance(value, (tuple, list)) or len(value) != 2 or value[1] is None:

@@ -12,7 +12,7 @@ from attnkit.ops.serving.op import FIRST, SECOND, Blank
 
 
 def check_pool(name: str, pages: object, x: Tensor, kv_heads: int | None) -> Tensor:
-    """The keys' pool, for the queries or new keys `x`."""
+    """Checks the key pages against `x`, which is the queries or the new keys."""
     dtypes = FP8 if x.dtype in FP8 else (x.dtype, *FP8, torch.int8)
     sizes = (None, None, kv_heads, x.shape[-1])
     return _check_filled(

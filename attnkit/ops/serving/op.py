@@ -37,7 +37,7 @@ class ServingOp(Op):
 
     @abstractmethod
     def results(self, given: dict[str, Any]) -> tuple[Blank, Blank]:
-        """From arguments that may be unchecked, and whose sizes may be symbols."""
+        """Describes the results. The arguments may be unchecked, and their sizes symbolic."""
 
     @abstractmethod
     def no_work(self, given: dict[str, Any]) -> Callable[[Any], None] | None:
@@ -115,7 +115,7 @@ class ServingOp(Op):
 
 
 def merges(tensor: Tensor) -> bool:
-    """Whether `(B, L, H, D)` is `(tokens, H, D)` in the same memory."""
+    """Whether a `(B, L, H, D)` tensor can be viewed as `(tokens, H, D)` without a copy."""
     shape, strides = tensor.shape, tensor.stride()
     return len(shape) == 3 or 1 in shape[:2] or strides[0] == shape[1] * strides[1]
 
@@ -182,7 +182,10 @@ class Served:
 
 
 class _Staged(NamedTuple):
-    """For an `out` that kernels cannot write to: one that is strided, or overlaps an input."""
+    """Runs a call into a new tensor, and copies that to `out`.
+
+    Kernels cannot write directly to an `out` that is strided or overlaps an input.
+    """
 
     op: ServingOp
 

@@ -165,7 +165,7 @@ class _Paged(ServingOp):
 
 
 def _learned(program: Program | None, captured: Any) -> tuple[Tensor, ...]:
-    """The captured tensors that the result has a derivative by."""
+    """The captured tensors on which the result depends differentiably."""
     return tuple(captured[slot] for slot in program.differentiable) if program else ()
 
 

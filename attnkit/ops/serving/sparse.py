@@ -65,6 +65,6 @@ def check_row_results(checked: Checked, rows: tuple[int, ...]) -> None:
 
 
 def has_gaps(pool: Tensor) -> bool:
-    """Whether its slots are not evenly spaced in memory."""
+    """Whether the cache has gaps between pages, so that a slot's address needs a division."""
     pages, size = pool.shape[:2]
     return min(pages, size) > 1 and pool.stride(0) != size * pool.stride(1)
