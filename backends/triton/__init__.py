@@ -28,7 +28,7 @@ def _interpreting() -> bool:
 
 
 def _interpreter_fails() -> bool:
-    """Triton 3.6's cannot run a loop with run-time bounds under numpy 2.4."""
+    """Triton 3.6's interpreter cannot run a loop with run-time bounds under numpy 2.4."""
     if Version(metadata.version("numpy")).release < (2, 4):
         return False
     import triton

@@ -41,7 +41,7 @@ def compile_ahead(kernel: PreparingKernel, problem: Problem) -> None:
 
 
 def _calls(problem: Problem) -> Iterator[Any]:
-    """What a problem does not say takes each of its usual forms."""
+    """Sample calls of the problem, with each usual form of what the problem leaves open."""
     one_size = problem.op in ("append", "mla_preprocess", "merge")
     for batch, q_len, kv_len in _SIZES[:1] if one_size else _SIZES:
         page_size = min(problem.page_size, _LARGEST_PAGE)

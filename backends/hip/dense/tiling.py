@@ -71,7 +71,7 @@ class Tiling:
 
     @property
     def register_share(self) -> float:
-        """About how much it takes, without features, of the most registers that a wave can get."""
+        """Roughly the share of a wave's registers that this tiling takes without any features."""
         return self._registers(self.load_path) / (self._most_registers * _SIMDS // self.waves)
 
     @property
@@ -92,7 +92,7 @@ class Tiling:
 
     @property
     def _largest_share(self) -> float:
-        """Features take the rest. A DCU has too few registers to keep so many in hand."""
+        """The largest `register_share` that leaves room for the features. A DCU leaves less."""
         if self._most_registers == _REGISTERS:
             return 0.85
         lean = self.problem.features.isdisjoint(_COSTLY)

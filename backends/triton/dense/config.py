@@ -28,10 +28,10 @@ class Config:
     piece: int = 64
     """How many channels of such heads a product reads at a time."""
     unrolls_pieces: bool = True
-    """If not, fewer of their operands are in registers at once."""
+    """Whether the loop over those pieces is unrolled, which takes more registers."""
     paired: bool = False
     shared: bool = False
-    """Whether several programs may share out the walk of one tile."""
+    """Whether several programs may divide the streamed tiles of one held tile among them."""
     warps: int = 4
     stages: int = 1
     descriptors: bool = False

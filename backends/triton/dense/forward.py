@@ -135,7 +135,11 @@ def _write(
 
 @jit
 def _starts_large(config: tl.constexpr) -> tl.tensor:
-    """A bias puts all the scores of many a split far below zero, so those skip the first loop."""
+    """Whether to go straight to the loop for large scores.
+
+    Under a bias, all the scores of a split are often far below zero, and the quick loop would only
+    have to be repeated.
+    """
     return tl.num_programs(2) > 1 if config.biased and config.shared else False
 
 
@@ -243,7 +247,7 @@ def _forward(
 
 
 def _split_count(wanted: int, programs: int, tiles: int, units: int) -> int:
-    """If none is wanted: enough to give each compute unit two programs of several tiles."""
+    """The number of KV splits. By default, enough for two programs on each compute unit."""
     return max(min(wanted or min(2 * units // programs, tiles // 4), tiles, _MOST_SPLITS), 1)
 
 

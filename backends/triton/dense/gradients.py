@@ -186,7 +186,8 @@ def statistics_of(
 ) -> Statistics:
     """The statistics of the rows `start + steps`, shaped to broadcast over a tile.
 
-    A bound would cost a comparison for each row. Where the filling does not reach, use `within`.
+    The load is not masked, which saves a comparison for each row. Rows beyond a head's padding hold
+    other heads' values: `within` clears those.
     """
     first = inputs.statistics.base + offset_of(inputs.statistics, rows.batch, head)
     pairs = tl.load(first + (rows.token + start) + steps)

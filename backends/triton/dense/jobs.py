@@ -68,7 +68,7 @@ class Job(NamedTuple):
     """The first of its query heads."""
     tile: tl.tensor
     partner: tl.tensor
-    """The tile of the second turn."""
+    """Under the `paired` schedule, the second tile that the program takes."""
     turns: tl.tensor
     fault: tl.tensor
     """The word for a bad offset, or 0. All tokens then lie outside all sequences, and get NaN."""

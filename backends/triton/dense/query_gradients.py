@@ -47,10 +47,12 @@ def query_gradients(
     sinks: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """It stores `d_q`, or adds to the gradients of the captured tensors, `d_captured`.
+    """Walks the keys of a tile of rows, for one of four results.
 
-    With neither, it adds each row's mean weight gradient to its delta. Or, for
-    `config.remainders`, it finds what a large LSE has rounded away, with the `sinks` if any.
+    - With `d_q`, it stores the queries' gradient.
+    - With `d_captured`, it adds to the gradients of the captured tensors.
+    - With `config.remainders`, it finds what a large LSE has rounded away, `sinks` included.
+    - Otherwise it adds each row's mean weight gradient to its delta.
     """
     dim: tl.constexpr = config.head_dim
     value_dim: tl.constexpr = config.value_dim

@@ -21,9 +21,9 @@ class Terms(NamedTuple):
 
     hashes: tl.tuple
     head: tl.tensor
-    """The one whose mask applies."""
+    """The head whose slice of the mask applies."""
     heads: tl.tensor
-    """Each line's: a scalar or a column."""
+    """The query head of each held line: a scalar, or a column if heads share the tile."""
     scale: tl.tensor
     value_scale: tl.tensor
     """The factor on values, dropout's included."""
@@ -68,7 +68,7 @@ class Tile(NamedTuple):
     """The indices of the held lines."""
     pairs: Pairs
     entries: tl.tensor
-    """A float mask's, if the tile is mixed."""
+    """The tile's entries of a float mask, if the tile is mixed."""
     loaded: tl.tuple
     """What the score function reads from its tensors."""
 
