@@ -5,20 +5,31 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from attnkit.dispatch.packed_caches import PACKED_FEATURES
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import MlaDecodeCall
 from attnkit.runtime import Recorder
 
 ROPE_DIM = 64
 HEAD_DIMS = ((576, 512), (512, 512))
-FEATURES = ("split_rope", "varlen", "window", "sinks", "scales", "latent_heads", "indices")
+_WITH_GAPS = ("padded_pages", *PACKED_FEATURES)
+FEATURES = (
+    *("split_rope", "varlen", "window", "sinks", "scales", "latent_heads", "indices"),
+    *_WITH_GAPS,
+)
+
+
+def lists_slots(problem: Problem) -> bool:
+    """Whether `indices` lead into a pool that cannot be viewed as pages of one slot."""
+    return "indices" in problem.features and not problem.features.isdisjoint(_WITH_GAPS)
 
 
 def as_compiled(problem: Problem) -> Problem:
     """The problem of a call that has been through the functions below."""
     if problem.op != "mla_decode":
         return problem
-    page_size = 1 if "indices" in problem.features else problem.page_size
+    single_slots = "indices" in problem.features and not lists_slots(problem)
+    page_size = 1 if single_slots else problem.page_size
     return replace(problem, head_dim=problem.value_dim + ROPE_DIM, page_size=page_size)
 
 
@@ -33,12 +44,13 @@ def with_zero_rope(call: MlaDecodeCall, zeros: Tensor) -> MlaDecodeCall:
     return replace(call, q_rope=q_rope, rope_pages=pages)
 
 
-def with_slot_table(steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
+def with_compact_table(steps: Recorder, problem: Problem, call: MlaDecodeCall) -> MlaDecodeCall:
     """A sparse call whose sequences have one query, and whose table no negative slot.
 
-    The table and the lengths are unwritten: csrc/common/slot_lists.h fills them.
+    Unless it `lists_slots`, that is a dense call whose pages have one slot. The table and the
+    lengths are unwritten: csrc/common/slot_lists.h fills them.
     """
-    return replace(
+    call = replace(
         call,
         q_latent=steps.flattened(call.q_latent).unsqueeze(1),
         q_rope=steps.flattened(call.q_rope).unsqueeze(1),
@@ -46,12 +58,10 @@ def with_slot_table(steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
         block_table=steps.empty(call.block_table.shape, torch.int32),
         kv_lengths=steps.empty(call.kv_lengths.shape, torch.int32),
     )
-
-
-def with_single_slots(steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
-    """The same as a dense call, whose pages have one slot. The pool must have no gaps."""
+    if lists_slots(problem):
+        return call
     return replace(
-        with_slot_table(steps, call),
+        call,
         latent_pages=call.latent_pages.flatten(0, 1).unsqueeze(1),
         rope_pages=call.rope_pages.flatten(0, 1).unsqueeze(1),
         sparse=False,

@@ -10,6 +10,7 @@ from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Shape, check_call, serving
 from tests.cuda_backend.other_suites import passed_on_the_simulator
 from tests.cuda_backend.simulator import DEVICE, simulated_device
+from tests.serving.layouts import check_scales_after_keys
 
 E4M3 = "float8_e4m3fn"
 SHAPES = (Shape(2, 1, 420), Shape(1, 23, 167))
@@ -106,22 +107,7 @@ def test_the_edge_cases_of_every_backend(simulator, request):
 
 
 def test_int8_pages_with_a_scale_after_each_key_are_aligned_to_4_bytes(simulator):
-    check_scales_after_keys(64)
-
-
-def check_scales_after_keys(rows, device="cpu", dtype=torch.bfloat16):
-    """vLLM's layout, with queries and an output that are no better aligned, and a padding row."""
-    torch.manual_seed(0)
-    raw = torch.randint(256, (9, 16, 2, 2, 32 + 4), dtype=torch.uint8).to(device)
-    scales = raw[..., 32:].view(torch.float32)[..., 0].uniform_(0.005, 0.02).unbind(3)
-    q, out = torch.randn(2, 22, 4, 32 + 2, dtype=dtype).to(device)[..., 2:]
-    indices = ([[8, 1, 4, 2, 0, 7], [3, 5, 6, 0, 0, 0]], [90, 40], [0, 1, 21])
-    table, lengths, offsets = (torch.tensor(x, dtype=torch.int32, device=device) for x in indices)
-    options = dict(zip(("k_page_scales", "v_page_scales"), scales, strict=True))
-    options |= {"cu_seqlens_q": offsets, "out": out, "backend": "cuda"}
-    knobs = {"block_m": rows, "block_n": 32, "schedule": "tiles", "kv_splits": 2}
-    pages = raw[..., :32].view(torch.int8).unbind(3)
-    serving.check_paged(q, *pages, table, lengths, **options, knobs=knobs)
+    check_scales_after_keys("cuda")
 
 
 def reported_steps(simulator, what):

@@ -17,6 +17,7 @@ from attnkit.backends.hip.building import spills
 from attnkit.backends.hip.chips import CDNA_ARCHS, FP8, NATIVE_FP8
 from attnkit.backends.hip.emulator import recording
 from attnkit.dispatch.device import describe_device
+from attnkit.dispatch.packed_caches import PACKED_FEATURES
 from attnkit.dispatch.problem import FUNCTION_FEATURES
 from attnkit.testing import Shape, serving
 from attnkit.testing.cover import cover
@@ -25,6 +26,8 @@ from tests.hip.support import DCU, emulating, parametrize_cases
 from tests.hip_serving.support import kernel_kinds
 
 PADDED_DIMS = ((80, 80), (16, 208))
+# test_stored_scales.py has these, and int8 pages.
+ELSEWHERE = {"page_scales", "padded_pages", *PACKED_FEATURES}
 HEADS = {"paged": ((4, 1), (6, 2), (20, 1)), "mla_decode": ((16, 1), (5, 1), (40, 1))}
 
 
@@ -35,7 +38,8 @@ def ragged_for(case):
 
 
 def claimed(op):
-    return [name for name in OPTIONAL_FEATURES[op] if name in backend.capabilities[op].features]
+    features = set(backend.capabilities[op].features) - ELSEWHERE
+    return [name for name in OPTIONAL_FEATURES[op] if name in features]
 
 
 def draw(rng, device, base, dtypes, knobs):
@@ -132,7 +136,7 @@ def test_the_sample_has_every_claim(op, archs):
     shown = {name for case in sample for name in case.problem(describe_device(arch)).features}
     shown |= set(FUNCTION_FEATURES)  # test_functions.py has these
     # Serving calls have no argument for it, because they always are.
-    assert set(capability.features) - shown <= {"deterministic", "value_dim"}
-    assert {case.kv_dtype for case in sample} >= set(capability.kv_dtypes)
+    assert set(capability.features) - shown - ELSEWHERE <= {"deterministic", "value_dim"}
+    assert {case.kv_dtype for case in sample} >= set(capability.kv_dtypes) - {"int8"}
     native = {dtype for dtype in capability.dtypes if dtype not in FP8 or dtype in NATIVE_FP8[arch]}
     assert {case.dtype for case in sample} == native

@@ -80,3 +80,19 @@ def test_compiled(causal):
     arguments = batch(causal=causal, qq_bias=trees(4), backend="reference")
     compiled = torch.compile(attnkit.paged_attention, fullgraph=True, backend="aot_eager")
     assert same_bits(compiled(**arguments), attnkit.paged_attention(**arguments))
+
+
+def test_too_many_prefix_ranges_beside_a_causal_tensor_are_named():
+    def explain(count, **options):
+        spans = torch.zeros(len(CAUSAL), count, 2, dtype=torch.int32, device=DEVICE)
+        return attnkit.explain(**batch(prefix_ranges=spans, **options), op="paged")
+
+    def long_mask(b, h, i, j):
+        return sum(j * (n + 2) for n in range(40)) > i
+
+    assert explain(192, causal=CAUSAL).backend
+    assert explain(10**4, causal=True).backend
+    with pytest.raises(attnkit.InputError, match=r"prefix_ranges has 193 ranges .* at most 192"):
+        explain(193, causal=CAUSAL)
+    with pytest.raises(attnkit.InputError, match=r"steps.* prefix_ranges has 192"):
+        explain(192, causal=CAUSAL, mask=long_mask)

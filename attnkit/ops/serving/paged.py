@@ -10,6 +10,7 @@ from attnkit.dispatch.calls import output_dtype
 from attnkit.dispatch.layers import PolicyLike
 from attnkit.dispatch.problem import Problem
 from attnkit.dispatch.serving_calls import PagedCall, SparseCall
+from attnkit.errors import InputError
 from attnkit.functions.program import Program
 from attnkit.ops import checks
 from attnkit.ops.checked import Checked, Values, alignment
@@ -25,6 +26,8 @@ from attnkit.ops.serving.quantized import PAGE_SCALES, check_page_scales
 from attnkit.ops.step import lse_of_no_keys
 
 _CAPTURED = "a tensor that score_mod captures"
+# Beside a `causal` tensor each range becomes 21 steps of a mask function, which may have 4,096.
+_MOST_FOLDED_RANGES = 192
 
 
 def paged_attention(
@@ -145,8 +148,7 @@ class _Paged(ServingOp):
         forms.check_results(checked, self.results(given), _as_tokens)
         checked.note(gqa=heads != kv_heads, value_dim=dim != value_dim, varlen=packed)
         checked.note_functions(trains=False)
-        fold_request_options(checked)
-        fold_options(checked)
+        _fold(checked)
         return checked
 
     def problem(self, checked: Checked) -> Problem:
@@ -162,6 +164,26 @@ class _Paged(ServingOp):
     def no_work(self, given: dict[str, Any]) -> Callable[[Any], None] | None:
         has_work = all(given[name].numel() for name in ("q", "k_pages", "block_table"))
         return None if has_work else see_nothing
+
+
+def _fold(checked: Checked) -> None:
+    """Makes functions of the options that no kernel takes as they are."""
+    ranges = checked.given["prefix_ranges"] if "causal" in checked.feeds else None
+    count = 0 if ranges is None else ranges.shape[1]
+    why = "Beside a causal tensor each range becomes part of the mask function"
+    remedy = "Give fewer, or one causal flag for the whole batch"
+    if count > _MOST_FOLDED_RANGES:
+        raise InputError(
+            f"prefix_ranges has {count} ranges for each sequence. {why}, "
+            f"and at most {_MOST_FOLDED_RANGES} fit. {remedy}"
+        )
+    try:
+        fold_request_options(checked)
+        fold_options(checked)
+    except InputError as error:
+        if not count:
+            raise
+        raise InputError(f"{error}. {why}, and prefix_ranges has {count}. {remedy}") from None
 
 
 def _learned(program: Program | None, captured: Any) -> tuple[Tensor, ...]:

@@ -3,11 +3,11 @@
 from attnkit.backends.common import latent
 from attnkit.backends.common.function_limits import LONG_CACHES
 from attnkit.backends.common.op_table import Op
+from attnkit.backends.common.stored_scales import LEAST_ALIGNMENT, ROW_LIMITS
 from attnkit.backends.cuda.chips import CHIPS
 from attnkit.backends.cuda.serving import layouts
 from attnkit.dispatch.calls import OPEN
 from attnkit.dispatch.capability import Capability, Exclusion
-from attnkit.dispatch.packed_caches import PACKED_FEATURES
 
 _FLOATS = ("float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -16,22 +16,6 @@ _DIMS = range(8, 513, 8)
 _LENGTHS = {"q_len": range(2**28 + 1), "kv_len": range(OPEN)}
 _TURING = Exclusion(
     archs=("sm75",), dtypes=("bfloat16", *FP8), reason="takes only float16 queries on sm75"
-)
-# A scale after each key, as vLLM has it, leaves the rows aligned to 4 bytes.
-_ROWS = (
-    Exclusion(
-        lacks=("page_scales",),
-        sizes={"alignment": range(16)},
-        reason="needs rows aligned to 16 bytes, except beside page scales",
-    ),
-    *(
-        Exclusion(
-            has=("page_scales",),
-            sizes={size: range(8, _DIMS.stop, 16)},
-            reason=f"needs {size} in steps of 16 beside page scales",
-        )
-        for size in ("head_dim", "value_dim")
-    ),
 )
 
 
@@ -58,8 +42,8 @@ OPS = {
                 *("mask_mod", "score_mod", "page_scales"),
             ),
             sizes={"head_dim": _DIMS, "value_dim": _DIMS, **_LENGTHS},
-            alignment=4,
-            exclusions=(*LONG_CACHES, _TURING, *_ROWS),
+            alignment=LEAST_ALIGNMENT,
+            exclusions=(*LONG_CACHES, _TURING, *ROW_LIMITS),
         )
     ),
     "mla_decode": _op(
@@ -67,7 +51,7 @@ OPS = {
             archs=tuple(CHIPS),
             dtypes=_FLOATS,
             kv_dtypes=FP8,
-            features=(*_ATTENTION, *latent.FEATURES, "padded_pages", *PACKED_FEATURES),
+            features=(*_ATTENTION, *latent.FEATURES),
             head_dims=latent.HEAD_DIMS,
             sizes=_LENGTHS,
             alignment=16,

@@ -10,6 +10,7 @@ from torch import Tensor
 from attnkit.backends.common import latent
 from attnkit.backends.common.captured import captured_struct, pack_captured
 from attnkit.backends.common.sizes import ceil_div
+from attnkit.backends.common.stored_scales import storage_constants
 from attnkit.backends.common.streams import WholePages
 from attnkit.backends.common.untried import is_untried
 from attnkit.backends.cuda.chips import target_of
@@ -34,7 +35,6 @@ from attnkit.backends.cuda.serving.layouts import (
     widens_in_registers,
 )
 from attnkit.backends.cuda.serving.schedules import SplitPlan, SplitPlanner
-from attnkit.backends.cuda.serving.storage import lists_slots, storage_constants
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.faults import note_on
 from attnkit.dispatch.problem import Problem
@@ -89,6 +89,9 @@ def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program,
             **asdict(layout),
             **{flag: flag in features for flag in _FLAGS},
             "latent": problem.op == "mla_decode",
+            "ropeless": problem.head_dim == problem.value_dim,
+            "lists_slots": latent.lists_slots(problem),
+            "int8_pages": problem.kv_dtype == "int8",
             "stream_k": streams,
             "scale_first": not features.isdisjoint(_SCALED_FIRST),
             "mask_reads_head": "head" in mask_reads,
@@ -140,7 +143,7 @@ class Attention(PreparingKernel):
             self._kernels.append(_Kernel(tiles, streams, function))
         self._merge = Function(merge, "attnkit_merge")
         self._compact = Function(replace(_COMPACT, target=merge.target), "attnkit_compact_slots")
-        self._lists_slots = lists_slots(problem)
+        self._problem = problem
         helpers = [self._merge, *[self._compact] * ("indices" in problem.features)]
         compile_all(*(kernel.function for kernel in self._kernels), *helpers)
         widest = max(problem.head_dim, problem.value_dim)
@@ -181,9 +184,7 @@ class Attention(PreparingKernel):
         return ()
 
     def _compacted(self, steps: Recorder, call: MlaDecodeCall) -> MlaDecodeCall:
-        dense = (latent.with_slot_table if self._lists_slots else latent.with_single_slots)(
-            steps, call
-        )
+        dense = latent.with_compact_table(steps, self._problem, call)
         fields = latent.slot_lists(call, dense, note_on(steps.device).word(self._name))
         lists = SLOT_LISTS.pack(*map(steps.pointer, fields.values()))
         blocks = ceil_div(len(call.block_table), _COMPACT_THREADS // 32)

@@ -5,9 +5,9 @@ from itertools import product
 
 from attnkit.backends.common.latent import ROPE_DIM
 from attnkit.backends.common.sizes import round_up
+from attnkit.backends.common.stored_scales import has_stored_scales
 from attnkit.backends.cuda.chips import chip_of, shared_bytes_each
 from attnkit.backends.cuda.passes import GROUP_ROWS, GROUP_THREADS, is_fp8, rooms, tile_bytes
-from attnkit.backends.cuda.serving.storage import has_stored_scales
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
 

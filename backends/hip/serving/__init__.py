@@ -2,6 +2,7 @@
 
 from attnkit.backends.common import latent
 from attnkit.backends.common.op_table import Op
+from attnkit.backends.common.stored_scales import LEAST_ALIGNMENT, ROW_LIMITS
 from attnkit.backends.hip.chips import ARCHS, FOREIGN_FP8_QUERIES, FP8, HALVES
 from attnkit.backends.hip.serving.tiling import open_knobs, variants
 from attnkit.dispatch.capability import Capability, Exclusion
@@ -9,7 +10,7 @@ from attnkit.dispatch.capability import Capability, Exclusion
 _FEATURES = ("causal", "nonpositive_scale", "lse", "deterministic", "batch_invariant")
 _PAGED_FEATURES = (
     *("window", "softcap", "alibi", "alibi_sqrt", "sinks", "gqa", "value_dim", "varlen"),
-    *("scales", "kv_starts", "qq_bias", "prefix_ranges", "mask_mod", "score_mod"),
+    *("scales", "kv_starts", "qq_bias", "prefix_ranges", "mask_mod", "score_mod", "page_scales"),
 )
 _LENGTHS = {"q_len": range(2**28), "kv_len": range(2**28)}
 _HEAD_DIMS = range(8, 257, 8)
@@ -27,11 +28,11 @@ OPS = {
         capability=Capability(
             archs=ARCHS,
             dtypes=(*HALVES, *FP8),
-            kv_dtypes=FP8,
+            kv_dtypes=(*FP8, "int8"),
             features=(*_FEATURES, *_PAGED_FEATURES),
             sizes={"head_dim": _HEAD_DIMS, "value_dim": _HEAD_DIMS, **_LENGTHS},
-            alignment=16,
-            exclusions=(*FOREIGN_FP8_QUERIES, *_MIXED_FP8),
+            alignment=LEAST_ALIGNMENT,
+            exclusions=(*FOREIGN_FP8_QUERIES, *_MIXED_FP8, *ROW_LIMITS),
         ),
         variants=variants,
         open_knobs=open_knobs,

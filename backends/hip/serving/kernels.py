@@ -37,7 +37,9 @@ def compile_paged(tiling: PagedTiling) -> CodeObject:
     )
 
 
-def _as_pool(pages: Tensor) -> tuple[Tensor | int, ...]:
+def _as_pool(pages: Tensor | None) -> tuple[Tensor | int | None, ...]:
+    if pages is None:
+        return None, 0, 0, 0
     return pages, *(stride * pages.itemsize for stride in pages.stride()[:3])
 
 
@@ -45,6 +47,8 @@ def _cache(call: PagedCall) -> dict[str, Any]:
     return {
         "first": _as_pool(call.k_pages),
         "second": _as_pool(call.v_pages),
+        "first_scales": _as_pool(call.k_page_scales),
+        "second_scales": _as_pool(call.v_page_scales),
         "table": call.block_table,
         "table_stride": call.block_table.stride(0),
         "lengths": call.kv_lengths,
@@ -52,6 +56,11 @@ def _cache(call: PagedCall) -> dict[str, Any]:
         "pages": len(call.k_pages),
         "capacity": call.capacity,
     }
+
+
+def _is_aligned(steps: Recorder, tensor: Tensor) -> bool:
+    strides = (stride * tensor.itemsize for stride in tensor.stride()[:-1])
+    return not any(step % 16 for step in (steps.misalignment(tensor), *strides))
 
 
 class Paged(PreparingKernel):
@@ -67,7 +76,15 @@ class Paged(PreparingKernel):
         packed = call.cu_seqlens_q is not None
         axes = (1 if packed else call.kv_lengths.shape[0], -1)
         q, out = call.q.unflatten(0, axes), call.out.unflatten(0, axes)
-        self.launch(steps, call, q, None, out, note_on(steps.device).word("paged_attention"))
+        # Beside page scales they may be aligned to 4 bytes, which the kernel takes only of pages.
+        read, written = (
+            x if _is_aligned(steps, x) else steps.empty(x.shape, x.dtype) for x in (q, out)
+        )
+        if read is not q:
+            steps.python(Tensor.copy_, read, q)
+        self.launch(steps, call, read, None, written, note_on(steps.device).word("paged_attention"))
+        if written is not out:
+            steps.python(Tensor.copy_, out, written)
         return ()
 
     def launch(
@@ -157,20 +174,20 @@ class MlaDecode(PreparingKernel):
     fills_padding = True
 
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
-        self._paged, self._device = Paged(problem, knobs), problem.device
+        self._paged, self._problem = Paged(problem, knobs), problem
         if "indices" in problem.features:
             self._compact = small_kernel(problem.device, "hip/serving/compact_slots.hip")
 
     def record(self, steps: Recorder, call: MlaDecodeCall) -> tuple[()]:
         note = note_on(steps.device).word("mla_decode")
         if call.sparse:
-            dense = latent.with_single_slots(steps, call)
+            dense = latent.with_compact_table(steps, self._problem, call)
             self._compact(steps, folded_grid(len(dense.out)), latent.slot_lists(call, dense, note))
             # That launch reports the faults, which the next would misname.
             call, note = dense, steps.empty((1,), torch.int64)
         if not call.q_rope.shape[3]:
             zeros = steps.empty((latent.ROPE_DIM // 2,), torch.int32)
-            clear(steps, self._device, zeros)
+            clear(steps, self._problem.device, zeros)
             call = latent.with_zero_rope(call, zeros)
         paged = replace(call.latent_part(lambda q: q), v_pages=call.rope_pages)
         self._paged.launch(steps, paged, call.q_latent, call.q_rope, call.out, note)

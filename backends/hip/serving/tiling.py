@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from attnkit.backends.common.latent import as_compiled
+from attnkit.backends.common.latent import as_compiled, lists_slots
+from attnkit.backends.common.stored_scales import has_stored_scales, storage_constants
 from attnkit.backends.hip.chips import ELEMENTS, FP8, itemsize, most_registers, output_element
 from attnkit.backends.hip.functions import mask_reads
 from attnkit.dispatch.backend import Knob, Knobs
@@ -106,6 +107,8 @@ class PagedTiling:
             "FIRST_DIM": first,
             "SECOND_DIM": second,
             "PAGE_SIZE": problem.page_size,
+            "LISTS_SLOTS": lists_slots(problem),
+            **{name.upper(): value for name, value in storage_constants(problem).items()},
             "GROUP": problem.heads // problem.kv_heads,
             "ROWS": self.rows,
             "KEYS": self.keys,
@@ -135,9 +138,15 @@ class PagedTiling:
         problem = self.problem
         queries = _padded(problem.head_dim) * itemsize(problem.dtype)
         sums = 4 * (_padded(problem.value_dim) // self.slices + self.keys)
-        staged = self.keys * self._channels * itemsize(problem.kv_dtype)
+        staged = (
+            self.keys
+            * self._channels
+            * (1 if has_stored_scales(problem) else itemsize(problem.kv_dtype))
+        )
+        # A lane holds a scale for each strip that it copies.
+        scales = self._channels // _STRIP * has_stored_scales(problem)
         held = self.rows * self.slices * (queries + sums)
-        return (held + staged) // (self.waves * 256) + _WORKING_REGISTERS
+        return (held + staged) // (self.waves * 256) + scales + _WORKING_REGISTERS
 
 
 def variants(problem: Problem) -> list[Knobs]:

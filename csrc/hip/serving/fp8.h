@@ -1,4 +1,4 @@
-// Widens FP8 pages of any encoding to 16 bits, exactly and with their NaNs.
+// Widens int8 pages, and FP8 ones of any encoding, exactly and with their NaNs.
 #pragma once
 #include "hip/mfma.h"
 
@@ -23,6 +23,10 @@ template <int kExponentBits, bool kUnsignedZero> struct Fp8 {
 #endif
     const Halves pair = in_software(pick_bytes(bytes, 0, kUpper ? 0x030c020c : 0x010c000c));
     return kSame<T, f16> ? bits_as<u32>(pair) : truncate<T>(__builtin_convertvector(pair, Floats));
+  }
+
+  DEVICE static Quad floats(u32 bytes) {
+    return attnkit::widen<f16>(Vector<u32, 2>{widen<f16, false>(bytes), widen<f16, true>(bytes)});
   }
 
 private:
@@ -58,6 +62,14 @@ private:
     const Unsigned from_nan = bits_as<Unsigned>(kUnsignedZero ? pair ^ kSigns : ~pair & kSizes);
     const Unsigned nan = -__builtin_elementwise_sub_sat(Unsigned(1), from_nan);
     return bits_as<Halves>(number | bits_as<u32>(nan));
+  }
+};
+
+struct int8 {
+  u8 bits;
+
+  DEVICE static Quad floats(u32 bytes) {
+    return __builtin_convertvector(bits_as<Vector<signed char, 4>>(bytes), Quad);
   }
 };
 

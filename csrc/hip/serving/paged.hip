@@ -131,7 +131,8 @@ KERNEL(kThreads, WAVES_PER_SIMD) attnkit_paged(const Paged p) {
   Work work(p);
   if (work.is_idle())
     return;
-  if (!Hook::kMask && work.keys.begin < work.keys.end)
+  // Listed slots were checked when they were compacted.
+  if (!Hook::kMask && !kListsSlots && work.keys.begin < work.keys.end)
     work.faulty = has_bad_page(p, work, LdsPointer(lds));
   if (unlikely(run<false>(p, work, LdsPointer(lds)))) {
     const Paged &again = reread(p);

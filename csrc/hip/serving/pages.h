@@ -21,41 +21,73 @@ DEVICE u32 row_in_pass() {
   return sizeof(Input) == 1 ? (row & ~7) | (row >> 1 & 3) | (row & 1) * 4 : row;
 }
 
-// This thread's share of a tile of one pool, on its way.
-template <int kDim> class StagedTile {
-  using Tile = PoolTile<kDim>;
-  static constexpr int kStrips = Tile::kChannels / kStrip;
-  static constexpr int kGrowth = sizeof(Input) / sizeof(Stored);
+// The scale of a packed cache's channel. A byte is an exponent: 0 stands for 2^-127, which is
+// subnormal, and 255 for NaN.
+DEVICE u32 packed_scale(const u8 *scales, u32 channel) {
+  const u32 group = channel / greater(kScaleGroup, 1);
+  return kScaleBytes == 4 ? reinterpret_cast<const u32 *>(scales)[group] : scales[group];
+}
+DEVICE float scale_value(u32 stored) {
+  if (kScaleBytes != 1)
+    return bits_as<float>(stored);
+  return bits_as<float>(stored == 0xff ? ~0u : greater(stored << 23, 1u << 22));
+}
+
+// This thread's share of a tile of one pool, on its way. The pool has kDim channels of `From`, and
+// the tile kTileDim. With kScaled they are multiplied by the scales that lie beside them.
+template <int kDim, class From, bool kScaled, int kTileDim = kDim> class StagedTile {
+  using Tile = PoolTile<kTileDim>;
+  static constexpr int kStrips = kWidth<kDim> / kStrip;
+  static constexpr int kLaneChannels = kLaneBytes / sizeof(Stored);
+  static constexpr int kBytes = kLaneChannels * sizeof(From);
+  using Share = Words<kBytes>;
+  typedef Share LooseShare __attribute__((aligned(kAligned ? lesser(kBytes, 16) : 4)));
 
 public:
-  DEVICE void fetch(const Pool &pool, int head, int pass, u32 page, u32 slot) {
-    const u8 *row =
-        pool.data + head * pool.head_stride + (page * pool.page_stride + slot * pool.slot_stride);
-    constexpr u32 kLast = kDim * sizeof(Stored) - kLaneBytes;
+  DEVICE void fetch(const Pool &pool, const Pool &scales, int head, int pass, u32 page, u32 slot) {
+    const auto row_of = [&](const Pool &of) {
+      return of.data + head * of.head_stride + (page * of.page_stride + slot * of.slot_stride);
+    };
+    const u8 *row = row_of(pool);
+    constexpr u32 kLast = kDim * sizeof(From) - kBytes;
     UNROLL for (int strip = 0; strip < kStrips; strip++) {
-      const u32 byte = strip * kStripBytes + thread_index() % kRowLanes * kLaneBytes;
-      words_[pass][strip] = *reinterpret_cast<const Words<kLaneBytes> *>(row + lesser(byte, kLast));
+      const u32 byte = strip * kStrip * sizeof(From) + thread_index() % kRowLanes * kBytes;
+      words_[pass][strip] = *reinterpret_cast<const LooseShare *>(row + lesser(byte, kLast));
+      if constexpr (kScaled)
+        scales_[pass][strip] = kPacked ? packed_scale(row_of(scales), byte)
+                                       : *reinterpret_cast<const u32 *>(row_of(scales));
     }
   }
 
   DEVICE void land(LdsPointer tile) const {
-    UNROLL for (int i = 0; i < kPasses * kStrips; i++) {
-      const int pass = i / kStrips, strip = i % kStrips;
-      store<Stored>(tile, pass, strip, words_[pass][strip]);
-    }
+    UNROLL for (int i = 0; i < kPasses * kStrips; i++) { store(tile, i / kStrips, i % kStrips); }
   }
 
 private:
-  template <class From>
-  DEVICE static void store(LdsPointer tile, int pass, int strip, Words<kLaneBytes> words) {
-    if constexpr (kSame<From, Input>) {
-      lds_at<Words<kLaneBytes>>(place(tile, pass, strip, 0)) = words;
+  DEVICE void store(LdsPointer tile, int pass, int strip) const {
+    const Share words = words_[pass][strip];
+    if constexpr (kSame<From, Input> && kBytes <= 16) {
+      lds_at<Share>(place(tile, pass, strip, 0)) = words;
     } else {
-      UNROLL for (int chunk = 0; chunk < kLaneBytes / 8; chunk++) {
-        const u32 low = words[2 * chunk], high = words[2 * chunk + 1];
-        lds_at<Fragment>(place(tile, pass, strip, 16 * chunk)) = {
-            From::template widen<Input, false>(low), From::template widen<Input, true>(low),
-            From::template widen<Input, false>(high), From::template widen<Input, true>(high)};
+      UNROLL for (int chunk = 0; chunk < kLaneChannels / 8; chunk++) {
+        lds_at<Fragment>(place(tile, pass, strip, 16 * chunk)) =
+            eight_channels(words, chunk, scales_[pass][strip]);
+      }
+    }
+  }
+
+  DEVICE static Fragment eight_channels(Share words, int chunk, const u32 &scale) {
+    if constexpr (kSame<From, Input>) {
+      return chunk ? words.hi : words.lo;
+    } else {
+      const u32 low = words[2 * chunk], high = words[2 * chunk + 1];
+      if constexpr (kScaled) {
+        const auto first = narrow<Input>(From::floats(low) * scale_value(scale));
+        const auto second = narrow<Input>(From::floats(high) * scale_value(scale));
+        return {first[0], first[1], second[0], second[1]};
+      } else {
+        return {From::template widen<Input, false>(low), From::template widen<Input, true>(low),
+                From::template widen<Input, false>(high), From::template widen<Input, true>(high)};
       }
     }
   }
@@ -65,13 +97,21 @@ private:
     constexpr int kPanel = Tile::kPanelWidth;
     const int ahead = pass * kPassRows * kPanel, in_period = ahead % Tile::kPeriod;
     const int first = strip * kStrip * sizeof(Input);
-    const u32 byte = first % kPanel + thread_index() % kRowLanes * kLaneBytes * kGrowth + within;
+    const u32 byte =
+        first % kPanel + thread_index() % kRowLanes * kLaneChannels * sizeof(Input) + within;
     return tile + Tile::permute(in_period + row_in_pass() * kPanel + byte) +
            (first / kPanel * Tile::kPanelBytes + ahead - in_period);
   }
 
-  Words<kLaneBytes> words_[kPasses][kStrips];
+  Share words_[kPasses][kStrips];
+  u32 scales_[kPasses][kStrips];
 };
+
+// One packed format has no bfloat16 channels. Its second pool is only a stand-in for a rope part.
+constexpr bool kWideSecond = kPacked && (kScaleBytes == 4 || kCodedDim < kFirstDim);
+using FirstStaged = StagedTile<kPacked ? kCodedDim : kFirstDim, Stored, kStoredScales, kFirstDim>;
+using SecondStaged = StagedTile<kSecondDim, __type_pack_element<kWideSecond, Stored, Input>,
+                                kStoredScales && !kPacked>;
 
 constexpr u32 kNoColumn = ~0u;
 
@@ -135,6 +175,9 @@ public:
     const LdsPointer second = lds_ + PoolTile<kFirstDim>::kBytes;
     first_.land(lds_);
     second_.land(second);
+    // A strip is a panel, and the last panel of a tile is laid out as a tile of one.
+    if constexpr (kPacked && kCodedDim < kFirstDim)
+      second_.land(second - PoolTile<kSecondDim>::kBytes);
     // Before the barrier, so that memory is busy while this wave waits for the others.
     if constexpr (kPrefetch)
       fetch();
@@ -153,7 +196,7 @@ private:
 
   DEVICE void look_up() {
     UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      pages_[pass] = table_[slot(pass) / kPageSize];
+      pages_[pass] = table_[kListsSlots ? slot(pass) : slot(pass) / kPageSize];
     }
   }
 
@@ -165,13 +208,14 @@ private:
     }
     keep_order();
     UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      u32 page = pages_[pass];
+      u32 page = kListsSlots ? u32(pages_[pass]) / kPageSize : pages_[pass];
       if (Hook::kMask && page >= cache_.pages) {
         bad_column_ = lesser(bad_column_, slot(pass) / kPageSize);
         page = 0;
       }
-      first_.fetch(cache_.first, head_, pass, page, slot(pass) % kPageSize);
-      second_.fetch(cache_.second, head_, pass, page, slot(pass) % kPageSize);
+      const u32 in_page = (kListsSlots ? pages_[pass] : slot(pass)) % kPageSize;
+      first_.fetch(cache_.first, cache_.first_scales, head_, pass, page, in_page);
+      second_.fetch(cache_.second, cache_.second_scales, head_, pass, page, in_page);
     }
     if constexpr (!Hook::kMask) {
       next_ += kKeys;
@@ -196,8 +240,8 @@ private:
   u32 bad_column_ = kNoColumn;
 
   int pages_[kPasses];
-  StagedTile<kFirstDim> first_;
-  StagedTile<kSecondDim> second_;
+  FirstStaged first_;
+  SecondStaged second_;
 };
 
 } // namespace attnkit

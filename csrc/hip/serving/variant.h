@@ -8,7 +8,7 @@
 namespace attnkit {
 
 using Input = INPUT;   // of the queries, and of the tiles in LDS
-using Stored = STORED; // in the pages: the same, or an `Fp8` to be widened on the way to LDS
+using Stored = STORED; // in the pages: the same, or 8 bits to be widened on the way to LDS
 using Output = OUTPUT;
 
 // The two pools hold keys and values, or with kLatent the latent and the rope part of the keys.
@@ -17,6 +17,15 @@ constexpr bool kLatent = LATENT;
 constexpr int kFirstDim = FIRST_DIM, kSecondDim = SECOND_DIM;
 constexpr int kValueDim = kLatent ? kFirstDim : kSecondDim;
 constexpr u32 kPageSize = PAGE_SIZE, kGroup = GROUP;
+// Whether the table has an entry for each key, `page * kPageSize + slot`, as in sparse attention.
+constexpr bool kListsSlots = LISTS_SLOTS;
+
+// Whether scales lie beside the keys: a float for each key and value, or those of a packed cache.
+// That has kCodedDim channels in FP8, with a scale of kScaleBytes for each kScaleGroup of them. Its
+// second pool is the bfloat16 channels, if there are any: the rope part, or the latent part's last.
+constexpr bool kStoredScales = STORED_SCALES, kPacked = kStoredScales && kLatent;
+constexpr int kCodedDim = CODED_DIM, kScaleGroup = SCALE_GROUP, kScaleBytes = SCALE_BYTES;
+constexpr bool kAligned = ALIGNED; // whether the pools' rows are aligned to 16 bytes, and not 4
 
 // A row is a query head of a token. A workgroup holds kRows of one KV head, and tiles of kKeys keys
 // stream past them. With few rows, kSlices waves hold the same ones and share out the channels.

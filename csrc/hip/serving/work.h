@@ -15,6 +15,7 @@ struct Pool {
 
 struct Cache {
   Pool first, second;
+  Pool first_scales, second_scales; // only with kStoredScales
   const int *table;
   i64 table_stride;
   const int *lengths, *starts; // the second may be null
