@@ -11,6 +11,10 @@ rules:
     when: {arch: *chips}
     prefer: [triton]
 
+  - name: on Radeon wide paged heads spill least with 32 rows
+    when: {backend: triton, arch: ["gfx11??", "gfx12??"], op: paged, head_dim: {above: 128}}
+    set: {block_m: 32}
+
   - name: on Radeon a decoding tile fits the registers with few keys and no prefetch
     when: {backend: triton, arch: ["gfx11??", "gfx12??"], op: [forward, paged], q_len: {max: 4}, lacks: batch_invariant}
     set: {block_m: 16, block_n: 32, prefetch: false}

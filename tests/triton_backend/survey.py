@@ -162,13 +162,14 @@ def functions(exhaustive):
 
 
 def radeon_spills(exhaustive):
-    sample = [("gfx1100", 128, {"causal", "gqa"})]
+    sample = [("gfx1100", "bfloat16", 128, {"causal", "gqa"}, op) for op in OPS]
+    sample += [("gfx1100", "float32", 64, {"causal", "gqa"}, "forward")]
     options = ({"causal", "gqa"}, {"varlen", "window"}, {"mask", "dropout"})
-    every = product(("gfx1100", "gfx1201"), (64, 128, 256), options)
-    for (arch, dim, features), op in product(every if exhaustive else sample, OPS):
-        case = Case(
-            op=op, dtype="bfloat16", head_dim=dim, value_dim=dim, features=frozenset(features)
-        )
+    archs, dims = ("gfx1100", "gfx1201"), (64, 128, 256)
+    every = [*product(archs, ["bfloat16"], dims, options, OPS)]
+    every += product(archs, ["float32"], (16, *dims), options[:1], OPS)
+    for arch, dtype, dim, features, op in every if exhaustive else sample:
+        case = Case(op=op, dtype=dtype, head_dim=dim, value_dim=dim, features=frozenset(features))
         for launch, _ in attention_kernels(launches_of(case, arch)):
             if spills := launch.spills(arch):
                 yield f"{arch} {case.id}: {launch.name} spills {spills} registers"

@@ -26,6 +26,9 @@ def _slice_width(problem: Problem, dim: int) -> int:
         widest = holdable = 128
         if problem.op == "backward":
             holdable = 32 if problem.device.arch.startswith("gfx11") else 64
+        if problem.dtype == "float32":
+            # It has no matrix instruction there, and its products take more registers.
+            widest, holdable = 64, 0
     if max(problem.head_dim, problem.value_dim) <= holdable:
         return 0
     slices = -(-dim // widest)

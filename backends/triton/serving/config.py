@@ -101,6 +101,8 @@ def config_of(problem: Problem, knobs: Knobs, hook: Hook = NO_HOOK) -> Config:
     packed = format_in(problem.features)
     own_scales = packed is not None or "page_scales" in problem.features
     warps = 8 if rows == 128 or rows * value_width >= 32 * 512 else 4
+    if radeon:
+        warps = 16 if problem.op == "paged" and dim > 128 else chips.radeon_warps(rows, keys)
     roomy = dim <= 256 or problem.device.shared_memory > 144 * 1024
     two_ahead = problem.device.vendor == "nvidia" and (roomy or problem.dtype != "float32")
     rescaled_queries = (
@@ -122,7 +124,7 @@ def config_of(problem: Problem, knobs: Knobs, hook: Hook = NO_HOOK) -> Config:
         sparse="indices" in problem.features,
         scale_group=packed.group if packed else 0,
         coded_dim=packed.coded_dim if packed else 0,
-        warps=chips.radeon_warps(rows, keys) if radeon else warps,
+        warps=warps,
         # Page numbers take half of the stages. NVIDIA's copies overlap work only from two ahead.
         stages=1 if not knobs["prefetch"] else 5 if two_ahead else 3,
         scales_first=rescaled_queries or not problem.features.isdisjoint(_SCALED_FIRST),
