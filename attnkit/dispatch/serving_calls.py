@@ -211,6 +211,9 @@ class MlaPreprocessCall:
     """The `(T, H, latent)` result, with a contiguous last axis, like `q_rope`."""
     q_rope: Tensor
     latent_scale: Tensor | None = None
-    """One float32, given where `latent_pages` and `q_latent` are int8."""
+    """One float32, given where `latent_pages` and `q_latent` are int8. With `scales` both pools
+    are FP8, and store their parts divided by it."""
     q_latent_scale: Tensor | None = None
-    """Contiguous float32 `(H,)`, given with `latent_scale`."""
+    """Contiguous float32 `(H,)`, given where `q_latent` is int8."""
+    latent_scales: Tensor | None = None
+    """For a packed cache, to be written as in `AppendCall`. It and the pools are the `Parts`."""

@@ -133,8 +133,14 @@ def mla_preprocess_call(draw: Sampler) -> MlaPreprocessCall:
     angles = draw.uniform(-3, 3, p.q_len, rope // 2)
     q_latent, q_rope = _latent_and_rope(draw, draw.normal(draw.dtype, p.q_len, p.heads, p.head_dim))
     pools = _latent_and_rope(draw, draw.normal(draw.dtype, pages, p.page_size, 1, p.head_dim))
+    scales = None
     if draw.has("nz_cache"):
         pools = _nz(pools[0].to(draw.kv_dtype)), _nz(pools[1])
+    elif packed := format_in(p.features):
+        codes, scales, rest = _packed_parts(draw, packed, (pages, p.page_size, 1))
+        pools = codes, rest
+    else:
+        pools = pools[0].to(draw.kv_dtype), pools[1].to(draw.kv_dtype)
     return MlaPreprocessCall(
         hidden=draw.normal(draw.dtype, p.q_len, _HIDDEN),
         weights=MlaWeights(
@@ -151,7 +157,8 @@ def mla_preprocess_call(draw: Sampler) -> MlaPreprocessCall:
         rope_pages=pools[1],
         q_latent=q_latent.to(torch.int8) if int8 else q_latent,
         q_rope=q_rope,
-        latent_scale=draw.uniform(0.03, 0.04, 1) if int8 else None,
+        latent_scale=draw.uniform(0.03, 0.04, 1) if int8 or draw.has("scales") else None,
+        latent_scales=scales,
         q_latent_scale=draw.uniform(25, 30, p.heads) if int8 else None,
     )
 

@@ -29,7 +29,7 @@ _SERVING: dict[str, tuple[Callable[[Sampler], Any], tuple[str, ...]]] = {
     "merge": (serving_samples.merge_call, ("out", "lse")),
     "mla_preprocess": (
         serving_samples.mla_preprocess_call,
-        ("latent_pages", "rope_pages", "q_latent", "q_rope"),
+        ("latent_pages", "rope_pages", "latent_scales", "q_latent", "q_rope"),
     ),
 }
 _SIXTEEN_BIT_LIMIT = 0.02

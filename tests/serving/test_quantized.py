@@ -11,7 +11,15 @@ from attnkit.dispatch import faults
 from attnkit.testing import assert_accurate_quantized, serving
 from attnkit.testing.serving.packed import DIMS
 from tests.ops.support import DEVICE, normal
-from tests.serving.support import BACKENDS, MLA_SCALE, every_backend, ints, on, same_bits
+from tests.serving.support import (
+    BACKENDS,
+    MLA_SCALE,
+    every_backend,
+    ints,
+    on,
+    preprocessed,
+    same_bits,
+)
 
 HALF, FP8 = torch.bfloat16, torch.float8_e4m3fn
 # 3.5 is 448 / 2**7. In e4m3, 448 is 0x7E. In bfloat16, 3.5 is 0x4060.
@@ -91,3 +99,22 @@ def test_a_graph_writes_a_packed_cache_before_it_reads_it():
     expected = run(step)
     assert expected[0].isfinite().all()
     assert same_bits(run(torch.compile(step, fullgraph=True, backend="aot_eager")), expected)
+
+
+@every_backend("mla_preprocess")
+@pytest.mark.parametrize("kind", ["packed", "joint", "split"])
+def test_preprocess_writes_the_bytes_that_append_kv_makes_of_its_keys(backend, kind):
+    arguments = preprocessed([3, -1, 70, 5], dtype=torch.float32) | {"backend": backend}
+    expected_q = attnkit.mla_preprocess(**arguments)
+    slots, scale = arguments["slots"], None if kind == "packed" else 2**-8
+    found, expected = (empty_cache(2, 64, 656 if kind == "packed" else 576) for _ in range(2))
+    pool, truth = (x if kind == "packed" else x.view(FP8) for x in (found, expected))
+    keys = arguments["cache"].flatten(0, 1)[slots]
+    attnkit.append_kv(keys, None, truth, None, slots, k_scale=scale, backend="reference")
+    arguments |= {"cache": pool, "latent_scale": scale}
+    if kind == "split":
+        arguments |= {"cache": pool[..., :512], "rope_cache": pool[..., 512:], "cache_layout": kind}
+    q = attnkit.mla_preprocess(**arguments)
+    assert torch.equal(torch.cat(q, 2) if kind == "split" else q, expected_q)
+    assert found.any()
+    assert torch.equal(found, expected)

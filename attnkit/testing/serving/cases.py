@@ -28,7 +28,7 @@ OPTIONAL_FEATURES = {
         *(*_ATTENTION, "split_rope", "varlen", "window", "sinks", "scales", "latent_heads"),
         *("indices", "padded_pages", "max_scores", *PACKED_FEATURES),
     ),
-    "mla_preprocess": ("int8_weights", "split_rope", "nz_cache"),
+    "mla_preprocess": ("int8_weights", "split_rope", "nz_cache", "scales", "packed_656"),
 }
 """What a case of each op may be given."""
 
@@ -162,6 +162,7 @@ def _with_its_cache(case: ServingCase) -> ServingCase:
             "padded_pages",
         }
         stores = case.op == "append"
+        features -= {"nz_cache"}
         return replace(
             case,
             dtype=case.dtype if stores or case.dtype in ("float32", "float64") else "bfloat16",
@@ -173,6 +174,7 @@ def _with_its_cache(case: ServingCase) -> ServingCase:
             features=frozenset(features | {"keys_only"} if stores else features),
         )
     if case.op == "mla_preprocess":
+        features -= {"nz_cache"} if kv_dtype.startswith("float8") else set()
         if (case.head_dim | case.value_dim) % 16 or case.value_dim % 32:
             features -= {"nz_cache"}
             kv_dtype = "" if kv_dtype == "int8" else kv_dtype

@@ -235,6 +235,12 @@ def check_mla_preprocess(
     watches = [_Watch(n, pool.transpose(1, 2) if nz else pool, slots) for n, pool in pools.items()]
     result = mla_preprocess(hidden, weights, cos, sin, slots, cache, rope_cache, **options)
     keys = [watch.written().flatten(1).unsqueeze(1) for watch in watches]
+    fp8 = torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
+    fp8_limit = quantized_limit(fp8) if "float8" in str(fp8) else None
+    if cache.dtype == torch.uint8:
+        keys = [packed.unpack(keys[0].unsqueeze(1))[0].squeeze(1)]
+    elif fp8_limit and options.get("latent_scale") is not None:
+        keys = [rows.double() * options["latent_scale"] for rows in keys]
     latent = weights.uk.shape[2]
 
     def parts(q: Tensor, k: Tensor) -> list[Tensor]:
@@ -255,7 +261,9 @@ def check_mla_preprocess(
     shares = []
     names = ("q_latent", "q_rope", "cached latent", "cached rope")
     for name, actual, truth, rough in zip(names, found, exact, plain, strict=True):
-        if int8 or actual.dtype == torch.int8:
+        if fp8_limit and name.startswith("cached"):
+            shares.append(assert_accurate_quantized(actual, truth, fp8_limit, name=name))
+        elif int8 or actual.dtype == torch.int8:
             shares.append(assert_accurate_quantized(actual, truth, _INT8_LIMIT, name=name))
         else:
             shares.append(assert_accurate(actual, truth, rough, dtype=hidden.dtype, name=name))

@@ -251,6 +251,7 @@ class _WriteDraw(_CacheDraw):
         hidden[3::13] = 0
         arguments = {"hidden": self.stored(hidden), "weights": self.weights(width)}
         arguments |= self.angles(rope // 2) | {"slots": self.slots()}
+        arguments |= {"latent_scale": 0.03} if self.has("scales") else {}
         if not self.has("split_rope"):
             return arguments | {"cache": self.pool(self.normal(pages, size, 1, case.head_dim))}
         layout, shapes = "split", [(size, 1, latent), (size, 1, rope)]
@@ -260,7 +261,8 @@ class _WriteDraw(_CacheDraw):
         if layout == "nz_int8":
             arguments |= {"latent_scale": 0.025, "q_latent_scale": self.uniform(20, 45, self.heads)}
         arguments["cache"] = self.pool(self.normal(pages, *shapes[0]) * 9)
-        arguments["rope_cache"] = self.stored(self.normal(pages, *shapes[1]))
+        store = self.pool if case.kv_dtype.startswith("float8") else self.stored
+        arguments["rope_cache"] = store(self.normal(pages, *shapes[1]))
         return arguments | {"cache_layout": layout}
 
 

@@ -31,7 +31,15 @@ _APPEND = (
     "keys_only",
     *PACKED_FEATURES,
 )
-_PREPROCESS = (*_REPEATABLE, "rotary", "int8_weights", "split_rope", "nz_cache")
+_PREPROCESS = (
+    *_REPEATABLE,
+    "rotary",
+    "int8_weights",
+    "split_rope",
+    "nz_cache",
+    "scales",
+    "packed_656",
+)
 
 
 def _merge(call: MergeCall) -> None:
@@ -45,7 +53,7 @@ OPS: dict[str, tuple[Capability, Kernel]] = {
     "append": (Capability(dtypes=FLOATS, kv_dtypes=_BYTES, features=_APPEND), append_kv),
     "mla_decode": (Capability(dtypes=FLOATS + FP8, kv_dtypes=FP8, features=_MLA), mla_decode),
     "mla_preprocess": (
-        Capability(dtypes=FLOATS, kv_dtypes=("int8",), features=_PREPROCESS),
+        Capability(dtypes=FLOATS, kv_dtypes=_BYTES, features=_PREPROCESS),
         mla_preprocess,
     ),
     "merge": (Capability(dtypes=FLOATS, features=_REPEATABLE), _merge),

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from attnkit.backends.reference.serving.append import rotate, widen, write_slots
+from attnkit.backends.reference.serving.append import append_kv, rotate, widen, write_slots
 from attnkit.dispatch.mla_weights import Linear, QuantizedLinear
-from attnkit.dispatch.serving_calls import MlaPreprocessCall
+from attnkit.dispatch.serving_calls import AppendCall, MlaPreprocessCall
 
 # float32 sums this many int8 products exactly, under TF32 too.
 _EXACT_TERMS = 1024
@@ -61,5 +61,24 @@ def mla_preprocess(call: MlaPreprocessCall) -> None:
     call.q_latent.copy_(q_latent)
     call.q_rope.copy_(rotate(q[..., plain_dim:], call.cos, call.sin, call.interleaved))
     k_rope = rotate(k_rope[:, None], call.cos, call.sin, call.interleaved)
+    if call.latent_pages.itemsize == 1 and call.latent_pages.is_floating_point():
+        _store_fp8(call, latent[:, None], k_rope)
+        return
     for pages, rows in ((call.latent_pages, latent), (call.rope_pages, k_rope)):
         write_slots(pages, call.slots, rows.reshape(-1, *pages.shape[2:]))
+
+
+def _store_fp8(call: MlaPreprocessCall, latent: Tensor, rope: Tensor) -> None:
+    scale = None if call.latent_scale is None else call.latent_scale.expand(len(latent), 1)
+    append_kv(
+        AppendCall(
+            k=latent,
+            v=rope,
+            k_pages=call.latent_pages,
+            v_pages=call.rope_pages,
+            slots=call.slots,
+            k_scale=scale,
+            v_scale=scale,
+            k_page_scales=call.latent_scales,
+        )
+    )

@@ -71,8 +71,11 @@ OPS = {
         capability=Capability(
             archs=chips.ARCHS,
             dtypes=_FLOATS,
-            kv_dtypes=("int8",),
-            features=(*_REPEATABLE, "rotary", "int8_weights", "split_rope", "nz_cache"),
+            kv_dtypes=(*chips.FP8, "int8"),
+            features=(
+                *(*_REPEATABLE, "rotary", "int8_weights", "split_rope", "nz_cache"),
+                *("scales", "packed_656"),
+            ),
             sizes={"heads": range(1, 2**16)},
         ),
         builder=f"{__name__}.preprocess:Preprocess",

@@ -79,7 +79,7 @@ class _Copy(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Form:
+class Form:
     """How a pool stores its rows. One with a `dim` of 0 does not exist."""
 
     dim: int = 0
@@ -91,6 +91,12 @@ class _Form:
     bias: int = 0
     largest: float = 127.0
     fnuz: bool = False
+
+
+def form_of(pages: Tensor, page_scales: Tensor | None) -> Form:
+    dim, fp8 = pages.shape[3], fp8_layout(str(pages.dtype).removeprefix("torch."))
+    groups = 1 if page_scales is None else page_scales.shape[3]
+    return Form(dim, padded(dim), dim // groups if groups > 1 else 0, *fp8 or ())
 
 
 @jit
@@ -112,7 +118,7 @@ def _scale_rows(
 
 
 @jit
-def _scale_groups(
+def scale_groups(
     rows: tl.tensor, targets: tl.tensor, step: tl.tensor, kept: tl.tensor, form: tl.constexpr
 ) -> tl.tensor:
     """Divides each group by the least power of two that brings it within 448, and stores that."""
@@ -149,7 +155,7 @@ def _write(
     if copy.page_scales is not None:
         scales = slots_at(copy.page_scales, heads, page, offset)
         if form.group > 0:
-            rows = _scale_groups(rows, scales, copy.page_scales.channel, kept, form)
+            rows = scale_groups(rows, scales, copy.page_scales.channel, kept, form)
         else:
             rows = _scale_rows(rows, scales, kept, form)
     if form.mantissa == 0:
@@ -196,12 +202,11 @@ class Append(PreparingKernel):
         angles: Angles | None,
         scale: Tensor | None,
         page_scales: Tensor | None,
-    ) -> tuple[_Copy, _Form]:
-        dim, fp8 = pages.shape[3], fp8_layout(str(pages.dtype).removeprefix("torch."))
-        groups = 1 if page_scales is None else page_scales.shape[3]
+    ) -> tuple[_Copy, Form]:
+        form = form_of(pages, page_scales)
+        fp8 = form.mantissa > 0
         tensors = token_major(source, self._alignment), token_major(pages, self._alignment, fp8)
         scales = optional_strided(scale), None if page_scales is None else token_major(page_scales)
-        form = _Form(dim, padded(dim), dim // groups if groups > 1 else 0, *fp8 or ())
         return _Copy._make((*tensors, angles, *scales, 0)), form
 
     def record(self, steps: Recorder, call: AppendCall) -> tuple[()]:
@@ -209,7 +214,7 @@ class Append(PreparingKernel):
         if call.cos is not None and call.sin is not None:
             angles = angles_of(call.cos, call.sin, call.interleaved)
         k, k_form = self._copy(call.k, call.k_pages, angles, call.k_scale, call.k_page_scales)
-        v, v_form = None, _Form()
+        v, v_form = None, Form()
         if call.v is not None and call.v_pages is not None:
             v, v_form = self._copy(call.v, call.v_pages, None, call.v_scale, call.v_page_scales)
         rows = max(_TILE_ELEMENTS // max(k_form.width, v_form.width), 1)

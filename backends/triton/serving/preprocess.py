@@ -1,5 +1,6 @@
 """Launches `mla_preprocess`: three kernels, and one more to round the input of an int8 `down`."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from attnkit.backends.triton import chips
 from attnkit.backends.triton.launch import launch
 from attnkit.backends.triton.serving import projections
-from attnkit.backends.triton.serving.append import slots_of
+from attnkit.backends.triton.serving.append import form_of, slots_of
 from attnkit.backends.triton.serving.config import padded
 from attnkit.backends.triton.serving.linear import layer_of, matrix
 from attnkit.backends.triton.serving.memory import token_major
@@ -95,7 +96,9 @@ class Preprocess(PreparingKernel):
         up = layer_of(steps, weights.up, steps.empty((count, sizes.rank), up_matrix.dtype), aligned)
         norms = Norms(weights.q_gamma, weights.q_beta, weights.kv_gamma, float(weights.eps))
         angles = angles_of(call.cos, call.sin, call.interleaved)
-        parts = down, sums, splits, norms, angles, _cache_of(steps, call), up, sizes
+        form = form_of(call.latent_pages, call.latent_scales)
+        stored = replace(sizes, fp8=form) if form.mantissa else sizes
+        parts = down, sums, splits, norms, angles, _cache_of(steps, call), up, stored
         launch(steps, projections.normalize, (count, 3), *parts)
 
         results = token_major(call.q_latent, aligned), token_major(call.q_rope, aligned)
@@ -118,5 +121,8 @@ def _new_sums(steps: Recorder, tokens: int, splits: int, sizes: Sizes, int8: boo
 
 def _cache_of(steps: Recorder, call: MlaPreprocessCall) -> Cache:
     latent, rope = call.latent_pages, call.rope_pages
-    pools = token_major(latent), latent.shape[3], token_major(rope), rope.shape[3]
-    return Cache(slots_of(steps, call.slots, latent, "mla_preprocess"), *pools, call.latent_scale)
+    scales = None if call.latent_scales is None else token_major(call.latent_scales)
+    first, second = (token_major(x, as_bytes="float8" in str(x.dtype)) for x in (latent, rope))
+    pools = first, latent.shape[3], second, rope.shape[3]
+    slots = slots_of(steps, call.slots, latent, "mla_preprocess")
+    return Cache._make((slots, *pools, call.latent_scale, scales, 0))

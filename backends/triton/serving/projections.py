@@ -8,7 +8,14 @@ import triton.language as tl
 from attnkit.backends.triton.arguments import Strided
 from attnkit.backends.triton.faults import nan_if
 from attnkit.backends.triton.language import dot, jit, kernel, narrow
-from attnkit.backends.triton.serving.append import Slots, check_slots, is_past_pool, locate
+from attnkit.backends.triton.serving.append import (
+    Form,
+    Slots,
+    check_slots,
+    is_past_pool,
+    locate,
+    scale_groups,
+)
 from attnkit.backends.triton.serving.linear import (
     Layer,
     add_product,
@@ -19,7 +26,7 @@ from attnkit.backends.triton.serving.linear import (
 )
 from attnkit.backends.triton.serving.memory import load_rows, rows_at, slots_at, store_rows
 from attnkit.backends.triton.serving.rotary import Angles, partners_of, rotate
-from attnkit.backends.triton.serving.rounding import to_stored
+from attnkit.backends.triton.serving.rounding import to_fp8, to_stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +50,8 @@ class Sizes:
     up_depth: int
     absorb_outputs: int
     precision: str
+    fp8: Form | None = None
+    """How the latent pool stores its rows, if in FP8."""
 
     @property
     def down(self) -> int:
@@ -101,6 +110,8 @@ class Cache(NamedTuple):
     rope: Strided
     rope_group: int
     latent_scale: tl.tensor
+    page_scales: Strided
+    """Those of a packed cache."""
     end: tl.constexpr = 0
 
 
@@ -153,6 +164,30 @@ def _store_key(
     tl.store(targets, to_stored(x, pages.base.dtype.element_ty), kept[:, None] & (channels < dim))
 
 
+@jit
+def _store_fp8_key(
+    cache: Cache, place: tl.tuple, latent: tl.tensor, rope: tl.tensor, sizes: tl.constexpr
+) -> None:
+    """The rope part of a packed cache is not FP8."""
+    page, offset, kept = place
+    form: tl.constexpr = sizes.fp8
+    head = tl.zeros_like(offset)
+    if cache.latent_scale is not None:
+        scale = tl.load(cache.latent_scale)
+        latent, rope = tl.div_rn(latent, scale), tl.div_rn(rope, scale)
+    if cache.page_scales is not None:
+        scales = slots_at(cache.page_scales, head, page, offset)
+        latent = scale_groups(latent, scales, cache.page_scales.channel, kept, form)
+        rest = to_stored(rope, cache.rope.base.dtype.element_ty)
+    else:
+        rest = to_fp8(rope, form.mantissa, form.bias, form.largest, form.fnuz)
+    codes = to_fp8(latent, form.mantissa, form.bias, form.largest, form.fnuz)
+    rows, channels = slots_at(cache.latent, head, page, offset), tl.arange(0, sizes.latent_width)
+    store_rows(rows, kept, cache.latent.channel, channels, sizes.latent, codes)
+    rows = slots_at(cache.rope, head, page, offset)
+    store_rows(rows, kept, cache.rope.channel, tl.arange(0, sizes.rope_width), sizes.rope, rest)
+
+
 @kernel
 def normalize(
     down: Layer,
@@ -182,11 +217,14 @@ def normalize(
         latent = _down_part(down, sums, splits, tokens, 0, sizes.latent, sizes.latent_width)
         rope = _down_part(down, sums, splits, tokens, sizes.latent, sizes.rope, sizes.rope_width)
         latent = _rms_norm(latent, norms.kv_gamma, norms.eps, sizes.latent)
-        if cache.latent_scale is not None:
+        if sizes.fp8 is None and cache.latent_scale is not None:
             latent = tl.div_rn(latent, tl.load(cache.latent_scale))
         rope = _rotate_tile(angles, tokens, tokens >= 0, rope)
-        _store_key(cache.latent, cache.latent_group, place, latent, sizes.latent)
-        _store_key(cache.rope, cache.rope_group, place, rope, sizes.rope)
+        if sizes.fp8 is None:
+            _store_key(cache.latent, cache.latent_group, place, latent, sizes.latent)
+            _store_key(cache.rope, cache.rope_group, place, rope, sizes.rope)
+        else:
+            _store_fp8_key(cache, place, latent, rope, sizes)
 
 
 class Queries(NamedTuple):
