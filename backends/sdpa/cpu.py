@@ -45,9 +45,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, piece: Piece, scale: float) -> tupl
     """A piece's output, and its LSE in some shape with the same order."""
     (batch, heads, rows, dim), kv_heads, bias = q.shape, k.shape[1], piece.bias
     # In decoding, the query heads of a KV head become rows, so that its keys are read once.
-    grouped = rows == 1 and heads != kv_heads and (bias is None or bias.shape[1] == 1)
+    grouped = rows == 1 and heads != kv_heads
     if grouped:
         q = q.view(batch, kv_heads, -1, dim)
+        if bias is not None and bias.shape[1] > 1:
+            bias = bias.squeeze(2).unflatten(1, (kv_heads, -1))
+            piece = piece._replace(bias=bias)
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, piece.causal, attn_mask=bias, scale=scale
     )

@@ -22,8 +22,12 @@ def paged(call: PagedCall) -> None:
     offsets = [index * call.max_seqlen_q for index in range(len(ends) + 1)]
     offsets = offsets if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
     q, out = call.q.transpose(0, 1)[None], call.out.transpose(0, 1)[None]
-    options: dict[str, Any] = {"causal": call.causal, "left": call.left, "right": call.right}
-    options |= {"scale": call.scale, "needs_lse": call.lse is not None, "token_major": True}
+    band: dict[str, Any] = {"causal": call.causal, "left": call.left, "right": call.right}
+    shared: dict[str, Any] = {
+        "scale": call.scale,
+        "needs_lse": call.lse is not None,
+        "token_major": True,
+    }
     for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
         first, rows = offsets[index], offsets[index + 1] - offsets[index]
         if not rows:
@@ -34,6 +38,8 @@ def paged(call: PagedCall) -> None:
         pages = call.block_table[index, start // page_size : stop]
         slots = range(start % page_size, start % page_size + end - start)
         k, v = _gather(call.k_pages, pages, slots), _gather(call.v_pages, pages, slots)
+        # A single row sees all the keys that were gathered.
+        options = shared if rows == 1 else shared | band
         dense = ForwardCall(q=q.narrow(2, first, rows), k=k, v=v, **options)
         values, lse = cpu.forward(dense) if slots else nothing_seen(dense)
         out.narrow(2, first, rows).copy_(values)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.backends.common.band import band_of
+from attnkit.backends.common.band import Band, band_of
 from attnkit.backends.common.masks import HIGHEST_HIDING, hidden_by, mask_tile
 from attnkit.dispatch.calls import ForwardCall
 
-# A block's bias has at most this many entries, as long as that leaves it the least rows.
+# A block's bias has at most `_BIAS_ENTRIES`, unless that would leave it fewer than `_LEAST_ROWS`.
 _BIAS_ENTRIES, _LEAST_ROWS, _MOST_ROWS = 2**23, 64, 256
 
 
@@ -55,19 +55,42 @@ def _sequence(call: ForwardCall, rows: range, keys: range) -> Iterator[Piece]:
         yield Piece(rows, keys, causal, mask_tile(mask, rows, keys))
         return
 
+    for block in _blocks(band, mask):
+        if mask is None:
+            bias = _band_bias(call, block)
+        else:
+            bias = _bias(call, mask_tile(mask, block.rows, block.keys), block.keys)
+            if (inside := block.inside(call.q.device)) is not None:
+                bias = bias.where(inside, -math.inf)
+        yield Piece(block.rows, block.keys, False, bias)
+
+
+def _blocks(band: Band, mask: Tensor | None) -> list[Band]:
+    """Blocks of rows, each with only the keys that it can see."""
     slices = 1 if mask is None else mask.shape[0] * mask.shape[1]
-    height = min(max(_BIAS_ENTRIES // (slices * len(keys)), _LEAST_ROWS), _MOST_ROWS)
-    for first in range(rows.start, rows.stop, height):
-        block = range(first, min(first + height, rows.stop))
-        seen = band.of(block).keys
-        if mask is not None:
-            seen = _trimmed(mask, block, seen)
-        if not seen:
-            continue
-        bias = None if mask is None else _bias(call, mask_tile(mask, block, seen), seen)
-        if (inside := band._replace(rows=block, keys=seen).inside(call.q.device)) is not None:
-            bias = _bias(call, inside, seen) if bias is None else bias.where(inside, -math.inf)
-        yield Piece(block, seen, False, bias)
+    fitting = max(_BIAS_ENTRIES // (slices * len(band.keys)), _LEAST_ROWS)
+    height, blocks = min(fitting, _MOST_ROWS), []
+    for first in range(0, len(band.rows), height):
+        block = band.of(band.rows[first : first + height])
+        blocks.append(block if mask is None else _trimmed(block, mask))
+    # Where short blocks would skip no key, the kernel is faster on one tall one.
+    if len(band.rows) <= fitting and all(block.keys == band.keys for block in blocks):
+        return [band]
+    return [block for block in blocks if block.keys]
+
+
+def _band_bias(call: ForwardCall, block: Band) -> Tensor | None:
+    """The bias of causality and the window. It depends on `j - i` alone, so each of its rows is
+    copied from one vector, which is much faster than `tril` and `triu`.
+    """
+    if not (block.cuts_left or block.cuts_right):
+        return None
+    rows, keys = len(block.rows), len(block.keys)
+    least = block.keys[0] - block.rows[-1]
+    diagonals = call.q.new_full((rows + keys - 1,), -math.inf, dtype=_wide(call))
+    diagonals[max(block.lowest - least, 0) : min(block.highest - least + 1, rows + keys)] = 0
+    last_first = torch.arange(rows - 1, -1, -1, device=diagonals.device)
+    return diagonals.unfold(0, keys, 1).index_select(0, last_first)[None, None]
 
 
 def _usable(call: ForwardCall, mask: Tensor) -> bool:
@@ -80,15 +103,16 @@ def _usable(call: ForwardCall, mask: Tensor) -> bool:
     )
 
 
-def _trimmed(mask: Tensor, rows: range, keys: range) -> range:
-    """`keys`, less those at either end that the mask hides from all these rows."""
-    tile = mask_tile(mask, rows, keys)
+def _trimmed(block: Band, mask: Tensor) -> Band:
+    """The block, less the keys at either end that the mask hides from all its rows."""
+    tile = mask_tile(mask, block.rows, block.keys)
     if not (hidden_by(tile[..., 0]).all() or hidden_by(tile[..., -1]).all()):
-        return keys
+        return block
     # Bytes reduce several times faster than bools.
     most = (tile.view(torch.uint8) if tile.dtype == torch.bool else tile).amax(2).amax((0, 1))
     shown = (~hidden_by(most.to(tile.dtype))).nonzero()
-    return keys[int(shown[0]) : int(shown[-1]) + 1] if len(shown) else range(0)
+    keys = block.keys[int(shown[0]) : int(shown[-1]) + 1] if len(shown) else range(0)
+    return block._replace(keys=keys)
 
 
 def _wide(call: ForwardCall) -> torch.dtype:

@@ -14,6 +14,7 @@ from attnkit.backends.common.masks import HIGHEST_HIDING
 from attnkit.backends.reference import tiles
 from attnkit.backends.sdpa import pieces
 from attnkit.dispatch import registry
+from attnkit.dispatch.calls import ForwardCall
 from attnkit.dispatch.planner import device_of
 from attnkit.testing import cases, check_call, check_case
 from tests.ops import extremes
@@ -61,6 +62,25 @@ def test_a_bias_that_hides_nothing_is_used_where_it_is(dtype):
     bias = torch.randn(1, 2, 30, 40).to(dtype)[:, :, 2:22, 3:23]
     for causal in (False, True):
         check_call(*tensors(20, 20, dtype=dtype), mask=bias, causal=causal, backend="sdpa")
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_one_query_with_a_mask_for_each_head_of_a_group(batch):
+    bias = torch.randn(batch, 6, 1, 9, generator=torch.Generator().manual_seed(1))
+    hiding = bias.masked_fill(bias < 0, -math.inf).index_fill(1, torch.tensor([4]), -math.inf)
+    for mask in (bias, hiding, hiding.isfinite()):
+        check_call(*tensors(1, 9, heads=6), mask=mask, backend="sdpa")
+        with torch.no_grad():
+            check_call(*tensors(1, 9, heads=6), mask=mask, return_lse=True, backend="sdpa")
+
+
+def test_rows_are_cut_into_blocks_only_where_that_skips_keys(monkeypatch):
+    monkeypatch.setattr(pieces, "_MOST_ROWS", 8)
+    q, k, v = tensors(20, 20)
+    scattered = (torch.arange(400) % 3 > 0).view(1, 1, 20, 20)
+    for mask, count in ((scattered, 1), (scattered.tril(), 3)):
+        assert len([*pieces.pieces(ForwardCall(q=q, k=k, v=v, mask=mask, scale=1.0))]) == count
+        check_call(q, k, v, mask=mask, backend="sdpa")
 
 
 @pytest.mark.parametrize("backend", ["reference", "sdpa"])
