@@ -9,14 +9,14 @@ from attnkit.cli.output import AsJson, print_json, print_line, print_table
 
 def backends(
     arch: Annotated[
-        str | None, typer.Option(help="gfx942, sm90, cpu, ... Default: this machine's.")
+        str | None, typer.Option(help="sm90, gfx942, H100, mps, ... Default: this machine's.")
     ] = None,
     markdown: Annotated[
         bool, typer.Option("--markdown", help="Print the support tables, as the docs have them.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the backends and what each can run."""
+    """List the backends, and what each can run on this chip."""
     from attnkit.cli import support
     from attnkit.dispatch.shapes import named_device
     from attnkit.dispatch.steering import list_backends
@@ -31,21 +31,16 @@ def backends(
         return
     print_line(f"On {device.arch}{device.emulation}", bold=True)
     print_line()
-    rows = [
-        (b.name, "yes" if b.available else "no", "; ".join(filter(None, [b.reason, b.note])))
-        for b in listed
-    ]
+    rows = [(b.name, "yes" if b.available else "no", b.reason or b.note) for b in listed]
     print_table(("backend", "available", "note"), rows)
     print_line()
-    # Six columns would wrap every cell of a terminal to a few letters.
+    # A column for each part would wrap every cell of a terminal to a few letters.
     takes = [
-        (name, op, f"on {chips}: {dtypes}\nsizes: {sizes}\nfeatures: {features}")
-        for name, op, chips, dtypes, sizes, features in support.rows(listed)
+        (name, op, f"{dtypes}\nsizes: {sizes}\nfeatures: {features}")
+        for name, op, _, dtypes, sizes, features in support.rows(listed, device.arch)
     ]
     print_table(("backend", "op", "takes"), takes)
-    print_line()
-    gaps = [
-        (name, f"{reason} ({ops}{'' if chips == 'any' else f' on {chips}'})")
-        for name, ops, chips, reason in support.exclusions(listed)
-    ]
-    print_table(("backend", "exception"), gaps)
+    exclusions = support.exclusions(listed, device.arch)
+    if gaps := [(name, f"{reason} ({ops})") for name, ops, _, reason in exclusions]:
+        print_line()
+        print_table(("backend", "exception"), gaps)

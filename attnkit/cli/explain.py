@@ -18,7 +18,7 @@ def _size(text: str) -> Any:
 
 def explain(
     arch: Annotated[
-        str | None, typer.Option(help="gfx942, sm90, cpu, ... Default: this machine's.")
+        str | None, typer.Option(help="sm90, gfx942, H100, mps, ... Default: this machine's.")
     ] = None,
     units: Annotated[int | None, _size("Compute units. Default: a typical card's.")] = None,
     op: Annotated[

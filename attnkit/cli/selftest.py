@@ -185,6 +185,7 @@ def _print(
         count = f"{r.passed}/{ran}" + f" (of {r.generated})" * (ran < r.generated)
         rows.append((r.backend, r.op, verdict, count, f"{r.worst:.0%}" * bool(r.passed)))
     print_table(("backend", "op", "result", "cases", "of the allowed error"), rows)
-    notes = [f"{name} was not tested: {reason}" for name, reason in unavailable.items()]
-    for note in notes + [failure for result in results for failure in result.failures]:
-        print_line(f"\n{note}")
+    skipped = "\n".join(f"{name} was not tested: {why}" for name, why in unavailable.items())
+    failures = [failure for result in results for failure in result.failures]
+    for paragraph in filter(None, [skipped, *failures]):
+        print_line(f"\n{paragraph}")

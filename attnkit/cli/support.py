@@ -15,22 +15,23 @@ _FP8_FORMATS = 4
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
-def rows(backends: Sequence[BackendInfo]) -> list[tuple[str, ...]]:
-    """One row for each op of each backend. It counts features against those of the same op."""
+def rows(backends: Sequence[BackendInfo], arch: str | None = None) -> list[tuple[str, ...]]:
+    """One row for each op of each backend. With `arch`, only for the ops that can run there."""
     return [
         (backend.name, op, *_limits(capability), _features(capability, _features_of(op, backends)))
         for backend in backends
-        for op, capability in _in_order(backend)
+        for op, capability in _in_order(backend, arch)
     ]
 
 
-def exclusions(backends: Sequence[BackendInfo]) -> list[tuple[str, ...]]:
+def exclusions(backends: Sequence[BackendInfo], arch: str | None = None) -> list[tuple[str, ...]]:
     """The combinations that the rows claim and their backends decline."""
     ops: dict[tuple[str, str, str], dict[str, None]] = {}
     for backend in backends:
-        for op, capability in _in_order(backend):
+        for op, capability in _in_order(backend, arch):
             for gap in capability.exclusions:
-                ops.setdefault((backend.name, _chips(gap.archs), gap.reason), {})[op] = None
+                if arch is None or gap.holds_on(arch):
+                    ops.setdefault((backend.name, _chips(gap.archs), gap.reason), {})[op] = None
     return [(name, ", ".join(its), chips, reason) for (name, chips, reason), its in ops.items()]
 
 
@@ -56,8 +57,9 @@ def as_json(value: Any) -> Any:
     return value
 
 
-def _in_order(backend: BackendInfo) -> list[tuple[str, Capability]]:
-    return [(op, backend.capabilities[op]) for op in OPS if op in backend.capabilities]
+def _in_order(backend: BackendInfo, arch: str | None) -> list[tuple[str, Capability]]:
+    ops = [(op, backend.capabilities[op]) for op in OPS if op in backend.capabilities]
+    return [(op, c) for op, c in ops if arch is None or (backend.available and c.runs_on(arch))]
 
 
 def _limits(capability: Capability) -> tuple[str, str, str]:
@@ -97,7 +99,11 @@ def _span(span: range) -> str:
 
 
 def _features_of(op: str, backends: Sequence[BackendInfo]) -> list[str]:
-    """What a call of this op can have. A backend that takes every feature says nothing of that."""
+    """The features that a call of this op can have, which "all" and "all but" refer to.
+
+    They are those of the last resort, or else those that any backend names. A backend that claims
+    every feature of every op is left out, since its list says nothing about this op.
+    """
     able = [backend for backend in backends if op in backend.capabilities]
     telling = [b for b in able if not set(b.capabilities[op].features).issuperset(FEATURES)]
     telling = [backend for backend in telling if backend.last_resort] or telling

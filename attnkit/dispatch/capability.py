@@ -25,12 +25,14 @@ class Exclusion:
     kv_dtypes: Collection[str] = ("*",)
     sizes: Mapping[str, range] = field(default_factory=dict)
 
+    def holds_on(self, arch: str) -> bool:
+        return _named(arch, self.archs) and not _named(arch, self.other_than)
+
     def applies(self, problem: Problem) -> bool:
         return (
             problem.features.issuperset(self.has)
             and problem.features.isdisjoint(self.lacks)
-            and _named(problem.device.arch, self.archs)
-            and not _named(problem.device.arch, self.other_than)
+            and self.holds_on(problem.device.arch)
             and _named(problem.dtype, self.dtypes)
             and _named(problem.kv_dtype, self.kv_dtypes)
             and all(getattr(problem, size) in span for size, span in self.sizes.items())

@@ -68,7 +68,15 @@ def test_backends(command):
     assert forward["sizes"]["head_dim"].keys() == {"min", "max", "step"}
     lines = [line.split() for line in command("backends --arch cpu").out.splitlines()]
     assert ["cuda", "no"] in [line[:2] for line in lines]
-    assert any(line[:2] == ["cuda", "forward"] and "sm90:" in line for line in lines)
+
+
+def test_backends_lists_only_what_runs_on_the_chip(command):
+    _, takes, exceptions = command("backends --arch V100").out.split("\n\nbackend")[1:]
+    listed = {tuple(line.split()[:2]) for line in takes.splitlines()[1:]}
+    expected = {("sdpa", "forward"), ("sdpa", "backward"), *(("reference", op) for op in OPS)}
+    assert listed == expected
+    assert "bfloat16 from sm80" in exceptions
+    assert "on a CPU" not in exceptions
 
 
 def test_the_docs_support_table_is_current(command):
