@@ -88,7 +88,7 @@ def _is_on_gpu(value: object) -> TypeGuard[Tensor]:
 
 def _describe(value: object) -> str:
     if isinstance(value, Tensor):
-        grad = value.requires_grad and torch.is_grad_enabled()
+        grad = checks.needs_gradient(value)
         return f"{checks.shown(value)} on {value.device.type}" + " that needs a gradient" * grad
     plain = value is None or isinstance(value, int | float | str | tuple | list | dict)
     return repr(value) if plain else f"a {type(value).__name__}"

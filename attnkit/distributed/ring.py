@@ -19,7 +19,7 @@ from attnkit.distributed.inputs import checked_shards
 from attnkit.distributed.ranks import Ranks
 from attnkit.distributed.schedule import Block, Schedule, busy_steps
 from attnkit.ops.checked import Values
-from attnkit.ops.checks import bad
+from attnkit.ops.checks import bad, needs_gradient
 from attnkit.ops.functions import with_functions
 from attnkit.ops.library import DENSE
 from attnkit.ops.merge import merge_attention
@@ -68,8 +68,7 @@ def ring_attention(
         checked, call = checked_shards("ring_attention", (q, k, v), layout, balanced, options, mask)
         documents = arguments["cu_seqlens"] = read_documents(cu_seqlens, call, ranks.size)
         tensors = call.q, call.k, call.v, call.sinks
-        grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-        grad |= bool(_learned(checked.values))
+        grad = needs_gradient(*tensors) or bool(_learned(checked.values))
         if grad:
             check_trainable(call.q.dtype, call.skip_threshold is not None)
     call.token_major = layout == "blhd" or call.q.stride(1) < call.q.stride(2)

@@ -40,6 +40,11 @@ def bad(name: str, value: object, needed: str) -> InputError:
     return InputError(f"{name} is {shown(value)}; it must be {needed}")
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operation on these tensors."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def check_tensor(
     name: str,
     value: object,
@@ -59,7 +64,7 @@ def check_tensor(
 
 
 def check_no_grad(name: str, tensor: Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
+    if needs_gradient(tensor):
         raise InputError(f"{name} requires a gradient, and none is computed for it; detach it")
 
 

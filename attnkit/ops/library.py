@@ -20,6 +20,7 @@ from attnkit.functions.program import Program
 from attnkit.ops import batching, flops, growing, request, route, sharding
 from attnkit.ops.autograd import Attention, Derivative
 from attnkit.ops.checked import Checked, Values, alignment
+from attnkit.ops.checks import needs_gradient
 from attnkit.ops.derivatives import add_derivative, roles
 from attnkit.ops.functions import with_functions
 from attnkit.ops.numbers import draw_seed, seed_tensor
@@ -274,7 +275,7 @@ def _forward_autograd(keys: Any, *packed: Any) -> Any:
     if not is_tracked(tensors):
         return below_autograd(operator, keys, packed)
     request.check_trainable(packed[0].dtype, skips=False)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+    if needs_gradient(*tensors):
         mask_grad = packed[PLACES["mask_grad"]] or getattr(packed[3], "requires_grad", False)
         packed = changed(packed, grad=True, mask_grad=mask_grad)
         if program:

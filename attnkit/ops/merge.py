@@ -19,6 +19,7 @@ from attnkit.ops.checks import (
     check_shaped,
     check_tensor,
     check_writable,
+    needs_gradient,
 )
 from attnkit.ops.op import Runner
 from attnkit.ops.options import OPTIONS
@@ -48,17 +49,13 @@ def merge_attention(
     """
     parts, logs = _checked_parts(outs, lses, layout, out)
     on_cpu = parts[0].is_cpu and backend is None
-    if is_intercepted() or on_cpu or len(parts) == 1 or _needs_gradient(parts + logs):
+    if is_intercepted() or on_cpu or len(parts) == 1 or needs_gradient(*parts, *logs):
         return _in_plain_torch(parts, logs, layout, out)
     # The result is stored as the first part is, as in plain PyTorch.
     target = torch.empty_like(parts[0]) if out is None else out
     rests = _rest(outs, parts), _rest(lses, logs)
     arguments = parts[0], rests[0], logs[0], rests[1], layout, target, backend, None, None
     return call(MERGE, arguments)  # type: ignore[no-any-return]
-
-
-def _needs_gradient(tensors: list[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _rest(given: Parts, parts: list[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from attnkit.errors import AttnkitError, InputError
-from attnkit.ops.checks import check_no_grad
+from attnkit.ops.checks import check_no_grad, needs_gradient
 from attnkit.ops.tracing import LIBRARY
 
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -67,7 +67,7 @@ def at_this_level(function: Any, *arguments: Any) -> Any:
 def is_tracked(values: Sequence[Any]) -> bool:
     """Whether autograd follows any of these tensors (or None), in either mode."""
     tensors = [value for value in values if value is not None]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if needs_gradient(*tensors):
         return True
     return _may_have_tangents() and any(map(_has_tangent, tensors))
 

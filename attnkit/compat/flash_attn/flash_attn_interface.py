@@ -76,8 +76,7 @@ def flash_attn_varlen_func(
     if block_table is not None:
         form = q.device, checks.INDICES, "(sequences + 1,)", None
         lengths = checks.check_shaped("cu_seqlens_k", cu_seqlens_k, *form).diff()
-        grad = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-        if not (grad or dropout_p or return_attn_probs):
+        if not (checks.needs_gradient(q, k, v) or dropout_p or return_attn_probs):
             hints: dict[str, Any] = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
             return attnkit.paged_attention(
                 q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, **hints, **scores

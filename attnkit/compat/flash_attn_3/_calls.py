@@ -53,7 +53,7 @@ def unpaged(
     **options: Any,
 ) -> Any:
     """A side without offsets is a batch, `(B, L, H, D)`."""
-    tracked = [x for x in (q, k, v) if torch.is_grad_enabled() and x.requires_grad]
+    tracked = [x for x in (q, k, v) if checks.needs_gradient(x)]
     if tracked and q.dtype.itemsize == 1:
         with torch.no_grad():
             result = unpaged(q, k, v, qv, offsets, bounds, used, leftpad, **options)
