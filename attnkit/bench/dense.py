@@ -226,7 +226,7 @@ class DenseInputs:
         )
 
     def _pairs(self) -> int:
-        """Those that count as work."""
+        """The number of query-key pairs that count as work."""
         return int((self.stop - self.first).sum())
 
     def _peer(self, name: str) -> peers.Attend:

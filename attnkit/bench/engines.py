@@ -95,13 +95,15 @@ class _BatchInputs:
         self.queries = [requests.queries for requests in each]
         self.offsets = [0, *accumulate(self.queries)]
         self.pages = Pages([draw(r.shortest, r.longest or r.shortest) for r in each], 16, random)
-        # FA3 reads FP8 pages only with FP8 queries, so all contestants' queries have such values.
+        # FA3 reads FP8 pages only with FP8 queries. So every contestant gets queries that FP8 holds
+        # exactly.
         stored = Random(random.device, CODE_DTYPE) if batch.fp8 else random
         self.q = stored.normal(self.offsets[-1], batch.heads, batch.head_dim)
         pool = sum(self.pages.counts), self.pages.size, batch.kv_heads, batch.head_dim
         self.k, self.v = stored.normal(*pool), stored.normal(*pool)
         self.scale = torch.full((), _FP8_SCALE, device=random.device)
-        # About the LSE of a short window, so that the check notices a kernel that ignores them.
+        # The sinks are about as large as the LSE of a short window, so that the check notices a
+        # kernel that ignores them.
         self.sinks = (random.normal(batch.heads) + 4).float() if batch.sinks else None
         firsts = accumulate((requests.count for requests in batch.requests[:-1]), initial=0)
         self.sampled_rows = {

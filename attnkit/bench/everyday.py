@@ -131,7 +131,8 @@ class _Inputs:
         return Entry(step=step, check=check, work=steps, note=note)
 
     def _autocast(self) -> torch.autocast:
-        # Its cache would keep the casts of leaves, which a model's activations are not.
+        # Autocast's cache is off. It would keep the casts of these leaf tensors, which it cannot do
+        # for a real model's activations.
         enabled = self.layer.dtype == "autocast"
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
@@ -239,7 +240,8 @@ class GrowingKeys(Workload):
                 raise DeclinedError("does not run this row")
 
             def step() -> None:
-                # Round the loop, since choosing a kernel takes about as long as a call.
+                # The context is entered once for the whole loop, since entering it takes about as
+                # long as a call.
                 with sdpa_kernel(peers.SDPA_KERNELS[name]) if name == "fa2" else nullcontext():
                     for _ in range(QUEUED_STEPS):
                         length = next(lengths)

@@ -37,7 +37,8 @@ class HostTime(Workload):
 
     @property
     def pace(self) -> Pace:
-        # Too few launches to fill the driver's queue, at which the host would wait for the GPU.
+        # The bursts are too short to fill the driver's queue. A full queue would make the host wait
+        # for the GPU.
         return replace(BRISK, burst=0.002)
 
     def tiny(self) -> Self:

@@ -142,7 +142,7 @@ class ContinuousBatching(Workload):
         settings = ContinuousBatchingConfig(
             num_blocks=2 * self.requests * pages,
             max_batch_tokens=4 * self.longest,
-            # Or every step but the first would find its prompts in the cache.
+            # With sharing, every step but the first would find its prompts in the cache.
             allow_block_sharing=False,
             auto_switch_to_flash=False,
         )
@@ -155,7 +155,10 @@ class ContinuousBatching(Workload):
 
         @torch.no_grad()
         def check(engine: Any) -> float:
-            """How far below `eager`'s best logit a token's is, as a share of that one's lead."""
+            """The worst error of a generated token, by the logits of the `eager` model.
+
+            It is 0 for the token that `eager` would choose, and 1 for a token with the mean logit.
+            """
             answers = generate(engine)
             if [len(answer) for answer in answers] != [self.new_tokens] * self.requests:
                 return torch.inf

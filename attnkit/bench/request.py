@@ -13,7 +13,7 @@ class Request:
     """Groups (`forward`) or single rows (`forward.3`). With none, all that this machine can run."""
     shapes: tuple[str, ...] = ()
     contestants: tuple[str, ...] = ()
-    """`peers` stands for those that a row's target names. With none, each row's usual field."""
+    """`peers` stands for those that a row's target names. If empty, each row uses its own list."""
     tiny: bool = False
     warm: bool = False
     """Only run and check each contestant, which fills the compile caches."""
@@ -48,7 +48,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Stopped:
-    """The worker's last word: None after the last row, else what ended it."""
+    """The worker's last message: None after the last row, or else the error that ended it."""
 
     error: Exception | None
 

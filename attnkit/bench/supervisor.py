@@ -66,7 +66,8 @@ def _attempt(
     theirs.close()
     running, cause = None, f"no answer in {timeout:g} s"
     try:
-        # The wait for torch's import is no contestant's fault.
+        # The timeout starts with the first contestant, so that a slow import of torch does not
+        # count.
         while ours.poll(timeout if running else None):
             message = ours.recv()
             if isinstance(message, Stopped):

@@ -117,7 +117,10 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 
 
 class _Graphs:
-    """The graphs of one race. They share their memory, whose place shows in a short call's time."""
+    """The graphs of one race.
+
+    They share one memory pool, because the addresses of its buffers affect a short call's time.
+    """
 
     def __init__(self) -> None:
         self._latest: torch.cuda.CUDAGraph | None = None
@@ -157,7 +160,8 @@ class _Runner:
         self.runs = max(1, round(burst_seconds / self._time(1)))
 
     def _capture(self, step: Step, graphs: _Graphs) -> None:
-        # Judged by its eager time, a step that is slow to launch would get a shorter graph.
+        # A graph of one call is timed first. Sizing the graph from the eager time would give a step
+        # that is slow to launch too few calls.
         self.run = graphs.capture(step, 1)
         self.run()
         if (calls := min(_MAX_CALLS_PER_GRAPH, int(_GRAPH_SECONDS / self._time(1)))) > 1:
@@ -180,7 +184,8 @@ class _Runner:
     def _time(self, runs: int) -> float:
         synchronize(self.device)
         if runs > 1:
-            # A lead-in, so that the clock does not start on an idle GPU or on cold host caches.
+            # One untimed run, so that the clock does not start on an idle GPU or on cold host
+            # caches.
             self.run()
         if self.method in ("wall", "host"):
             synchronize(self.device)

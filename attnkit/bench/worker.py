@@ -34,7 +34,7 @@ def serve(request: Request, connection: Connection) -> None:
     try:
         work(request, connection.send)
     except KeyboardInterrupt:
-        # Not a contestant's crash, so no new worker may take over.
+        # This is no contestant's crash, so the supervisor must not start another worker.
         connection.send(Stopped(None))
     except (InputError, PolicyError) as error:
         connection.send(Stopped(error))
@@ -110,8 +110,9 @@ class _RowRun:
         self.entries: dict[str, Entry] = {}
 
     def compile_kernels(self) -> None:
-        """Runs our contestants once. What goes wrong here does so again in `result`."""
-        # Autograd's one thread for the GPU would compile all backward passes in turn.
+        """Runs our contestants once. Errors are ignored, since `result` meets and reports them."""
+        # Autograd has one thread for each GPU, which would compile the backward passes one after
+        # another.
         with suppress(Exception), torch.autograd.set_multithreading_enabled(False):
             entrants = self.workload.prepare(self.device)
             for entry in map(entrants, filter(is_ours, self._contestants())):

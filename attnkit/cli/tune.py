@@ -127,7 +127,8 @@ def _extends(policy: str | None, out: Path) -> str | None:
     if base.built_in:
         return base.name
     if out.resolve().parent != out.parent.resolve():
-        # A link from another folder: no relative path is right for both of the file's names.
+        # The output is a link into another folder. No relative path is right from both folders, so
+        # this one is absolute.
         return str(Path(base.name).resolve())
     return os.path.join(".", os.path.relpath(Path(base.name).resolve(), out.parent.resolve()))
 
@@ -143,7 +144,11 @@ def _check_target(out: Path, force: bool) -> None:
 
 
 def _check_room(problem: "Problem", device: "torch.device") -> None:
-    """A full CPU kills the process. A GPU says that it is full, unless a size overflows first."""
+    """Refuses a problem that cannot fit in memory.
+
+    On a CPU, running out of memory would kill the process. A GPU raises an error by itself, unless
+    the size is so large that it overflows.
+    """
     import torch
 
     p = problem

@@ -1,7 +1,8 @@
-"""Rows that a float mask hides wholly with a finite number.
+"""Rows in which a float mask hides every key with a finite number, such as -1e9.
 
-attnkit takes such a number to hide a key, so the row is zero. torch only adds it, so the row
-attends to the keys whose number is greatest: evenly if the sum rounds the scores away.
+attnkit treats such a number as hiding its key, so the row's output is zero. torch merely adds it,
+so the row attends to the keys with the largest mask value. If that value is so large that the
+scores are rounded away, it attends to them equally.
 """
 
 import math
@@ -15,7 +16,10 @@ _ROUNDS_FLOAT64_AWAY = _HIDES * 2**29
 
 
 def is_concrete(x: Tensor) -> bool:
-    """Whether no tracer would take this tensor's strides or values for those of every call."""
+    """Whether this tensor's values and strides may be read.
+
+    A tracer would bake what is read into a graph that later runs on other tensors.
+    """
     return not (
         torch.compiler.is_compiling()
         or type(x) not in (Tensor, torch.nn.Parameter)
@@ -33,7 +37,7 @@ def compact(mask: Tensor) -> Tensor:
 
 
 def has_hidden_rows(mask: Tensor) -> bool:
-    """It reads the mask, so on a GPU it waits."""
+    """Whether the mask has such a row. It reads the mask, so on a GPU it waits."""
     return bool(_is_hidden(compact(mask).amax(-1)).any())
 
 

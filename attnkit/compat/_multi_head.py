@@ -29,7 +29,10 @@ def multi_head_attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> Tensor | None:
-    """The projected output. None if the weights are wanted, or if no module makes such a call."""
+    """The projected output, or None to leave the call to torch.
+
+    torch keeps the calls that want the weights, and the forms that none of its own modules use.
+    """
     if need_weights or not query is key is value or query.dim() != 3:
         return None
     if query.is_nested:

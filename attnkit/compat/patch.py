@@ -92,7 +92,8 @@ def _replace() -> None:
                 if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
                     kernel = partial(_fast_path, torch.library.get_kernel(name, key))
                     _library.impl(name, kernel, key, with_keyset=True, allow_override=True)
-    # The compiler's caches know a graph only by torch's operators.
+    # The compiler's disk caches identify a graph by torch's operators, which the patch does not
+    # change. The tag keeps patched graphs apart from unpatched ones.
     torch.compiler.config.cache_key_tag += _CACHE_TAG
     if not _was_patched and "torch._dynamo" in sys.modules:
         torch.compiler.reset()
@@ -163,7 +164,11 @@ def _is_wanted() -> bool:
 def _can_express(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, gqa: bool
 ) -> bool:
-    """Also False for what torch refuses and attnkit would take, so that torch's error is raised."""
+    """Whether attnkit can give torch's result for this call.
+
+    It is also False for a call that attnkit would accept but torch refuses, so that torch raises
+    its usual error.
+    """
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if not (_is_wanted() and q.dtype in _DTYPES and q.dtype == k.dtype == v.dtype):
         return False
@@ -175,7 +180,8 @@ def _can_express(
         return mask is None or not causal
     if causal or mask.dtype not in (torch.float32, q.dtype):
         return False
-    # Where finding them costs no wait, such rows get torch's very gradients too.
+    # On a CPU it is cheap to look for rows that a finite mask value hides wholly. Such calls go to
+    # torch, so that the gradients are exactly torch's too.
     return not (mask.is_cpu and is_concrete(mask) and mask.numel() and has_hidden_rows(mask))
 
 

@@ -74,7 +74,8 @@ def as_four_axes(
 
 
 def _is_causal_bias(mask: Tensor) -> bool:
-    # Importing that module loads the compiler, and whoever has such a mask has imported it.
+    # Importing that module is slow, since it loads the compiler. If it is not imported yet, the
+    # mask cannot be one of its objects.
     bias = sys.modules.get("torch.nn.attention.bias")
     return bias is not None and isinstance(mask, bias.CausalBias)
 
@@ -118,7 +119,9 @@ def _fold(
         mask = compact(_with_rank(mask, q.dim()))
         varies = [size != 1 for size in mask.shape[:-2]]
         if any(varies[:-1]) and mask.shape[:-3] != batch:
-            # The axes along which the mask behaves as it does along the heads join the heads.
+            # The mask broadcasts along some leading axes and varies along others. To keep it
+            # unexpanded, one kind is folded into the heads (the kind that the head axis is), and
+            # the other into the batch.
             apart = [axis for axis in order if varies[axis] != varies[-1]]
             order, split = apart + [axis for axis in order if axis not in apart], len(apart)
 

@@ -44,9 +44,10 @@ def _listed(offsets: Any) -> list[Any]:
 
 
 def flat_offsets(documents: Documents, batch: int, length: int) -> tuple[list[int], ...]:
-    """The flattened batch as `varlen_attention`'s sequences: their two offsets, and their rows.
+    """The flattened batch as sequences: `cu_seqlens_q`, `cu_seqlens_k`, and each one's batch row.
 
-    Padding is one sequence without keys and one without queries, so it sees and shows nothing.
+    A run of padding becomes two sequences, one without keys and one without queries. So it attends
+    to nothing, and nothing attends to it.
     """
     cu_q, cu_k, rows = [0], [0], []
     for row in range(batch):

@@ -75,7 +75,7 @@ class Ranks:
         if len(text) > _STATEMENT_BYTES:
             text = text[: _STATEMENT_BYTES - 80] + b"\n" + hashlib.sha256(text).hexdigest().encode()
         ours = torch.frombuffer(bytearray(text.ljust(_STATEMENT_BYTES)), dtype=torch.uint8)
-        # A group with a CPU side exchanges this without waiting for the GPU.
+        # A group that has a CPU backend, such as gloo, exchanges this without waiting for the GPU.
         if "cpu" not in dist.get_backend_config(self.group):
             ours = ours.to(gpu or torch.accelerator.current_accelerator())
         rows = torch.stack(self.all_gather(ours)).cpu().numpy()

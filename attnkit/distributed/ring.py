@@ -83,7 +83,8 @@ def ring_attention(
         ]
         for source in ((ranks.rank - step) % ranks.size for step in steps)
     }
-    # The whole call's are among them, so that a rank with no work still gives them a gradient.
+    # This includes the whole call's captured tensors, so that they get a gradient even on a rank
+    # that has no work.
     found = [_learned(shared), *(part.learned for group in parts.values() for part in group)]
     learned = {id(x): x for group in found for x in group.values()}.values()
     inputs = [x if x is None else _own(x) for x in tensors]
@@ -102,7 +103,7 @@ def _learned(values: Values) -> dict[int, Tensor]:
 
 
 def _own(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its own memory does not hold its values, which are to be sent."""
+    """The tensor, or a plain copy of a wrapper or a lazy view, which cannot be sent as it is."""
     if not is_opaque(tensor):
         return tensor
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -138,10 +139,10 @@ class _Transfer:
 def _circulate(
     k: Tensor, v: Tensor, ranks: Ranks, steps: Sequence[int]
 ) -> Iterator[tuple[int, int, Tensor, Tensor]]:
-    """Each step's source, how far its keys then travel on, and those keys and values.
+    """For each step: the rank that owns the keys, how many ranks they go on, the keys, the values.
 
-    The next ones arrive while the caller works on these. They jump over steps without work, and
-    after the last they are due back at their source.
+    The next step's arrive while the caller works on these. Steps without work are jumped over. The
+    last distance leads back to the owner, which is where the backward pass sends the gradients.
     """
     k, v = k.contiguous(), v.contiguous()
     for step, following in pairwise([*steps, ranks.size]):

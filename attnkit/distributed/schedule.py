@@ -43,7 +43,7 @@ class Schedule:
     documents: Documents | None
 
     def blocks(self, rank: int, source: int) -> Iterator[Block]:
-        """Those of `rank` against the keys of `source` in which any key is seen."""
+        """The blocks of `rank`'s queries against `source`'s keys in which some key is visible."""
         if self.reach is None and self.documents is None:
             yield Block(_ALL, _ALL, None, _ALL)
             return

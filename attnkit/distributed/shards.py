@@ -12,7 +12,7 @@ from attnkit.ops import checks
 
 
 def chunks_of(rank: int, size: int, balanced: bool) -> tuple[int, ...]:
-    """A rank's chunks of the sequence. An early one with a late one evens out causal work."""
+    """A rank's chunks of the sequence. Pairing an early and a late chunk evens out causal work."""
     return (rank, 2 * size - 1 - rank) if balanced else (rank,)
 
 

@@ -142,7 +142,7 @@ def _to_tokens(x: Tensor, ranks: Ranks, balanced: bool) -> Tensor:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Sends `x[r]` to rank `r`. It is its own transpose."""
+    """Sends `x[r]` to rank `r`. Its backward pass is the same exchange."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:

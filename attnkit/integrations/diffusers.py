@@ -68,9 +68,10 @@ class _SdpaOnAttnkit(TorchFunctionMode):
 
 
 def _reach_older_processors() -> None:
-    """Those of SD3, the UNets and the VAEs call torch's SDPA, whichever backend is set.
+    """Makes the backend apply to the attention processors of SD3, the UNets and the VAEs.
 
-    So their layers note the backend themselves, and redirect that call while they run.
+    Those call torch's SDPA whichever backend is set. So each of their layers remembers the chosen
+    backend, and redirects SDPA to attnkit during its forward pass.
     """
     for layer_class in _OLDER_LAYERS:
         layer_class.forward = _redirecting(layer_class.forward)

@@ -37,7 +37,7 @@ def pack_captured(
     faults: Tensor | None = None,
     gradients: Sequence[Tensor | None] = (),
 ) -> Parameter:
-    """`faults` is the word in which a forward pass reports."""
+    """The kernel parameter. `faults` is where a forward pass reports a bad index."""
     if functions is None:
         return captured_struct(None).zeros
 

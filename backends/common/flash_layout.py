@@ -1,7 +1,7 @@
 """A call as FlashAttention's kernels take it: token-major, with a bottom-right diagonal.
 
-Another diagonal becomes a window, once the rows that see nothing and the keys that nobody sees are
-cut off.
+For any other diagonal, the rows that see no key and the keys that no row sees are cut off. What
+remains can be written as a window.
 """
 
 import math

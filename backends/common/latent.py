@@ -34,10 +34,11 @@ def as_compiled(problem: Problem) -> Problem:
 
 
 def with_zero_rope(call: MlaDecodeCall, zeros: Tensor) -> MlaDecodeCall:
-    """For keys without a rope part. `zeros` holds `ROPE_DIM` of the queries' elements.
+    """Gives a call without a rope part one that adds nothing to the scores.
 
-    Some of each key's own channels stand in for it, and meet those zeros. A packed cache's
-    bfloat16 channels, which arrive as the rope part, stay.
+    The queries' rope part is `zeros`, which holds `ROPE_DIM` elements of their dtype. The keys' is
+    a view of their own first channels. A packed cache keeps its bfloat16 channels, which it passes
+    as the rope part anyway.
     """
     q_rope = zeros.view(call.q_latent.dtype).expand(*call.q_latent.shape[:3], ROPE_DIM)
     pages = call.rope_pages if call.rope_pages.shape[3] else call.latent_pages[..., :ROPE_DIM]
@@ -45,10 +46,10 @@ def with_zero_rope(call: MlaDecodeCall, zeros: Tensor) -> MlaDecodeCall:
 
 
 def with_compact_table(steps: Recorder, problem: Problem, call: MlaDecodeCall) -> MlaDecodeCall:
-    """A sparse call whose sequences have one query, and whose table no negative slot.
+    """The sparse call with one query for each sequence, and a table without negative slots.
 
-    Unless it `lists_slots`, that is a dense call whose pages have one slot. The table and the
-    lengths are unwritten: csrc/common/slot_lists.h fills them.
+    Unless `lists_slots` holds, that is an ordinary paged call whose pages have one slot each. The
+    table and the lengths are only allocated here: csrc/common/slot_lists.h fills them.
     """
     call = replace(
         call,

@@ -33,7 +33,7 @@ def _paged_problem(problem: Problem) -> Problem:
 
 
 def _paged_call(call: ForwardCall, q: Tensor, out: Tensor, lse: Tensor | None) -> WholePages:
-    """Paged rows end on the last key, so the window is moved to suit."""
+    """The dense call as a paged one, with the window shifted to the bottom-right diagonal."""
     batch, _, q_len, _ = call.q.shape
     length = call.k.shape[2]
     offset = length - q_len if call.q_offset is None else call.q_offset
@@ -102,7 +102,8 @@ class StreamingBackend(TableBackend):
         paged = _paged_problem(problem)
         if self.capabilities["paged"].refusals(paged):
             return own
-        # So that a wish for a tile that the dense kernel lacks does not change the schedule.
+        # Only the dense kernel's own tiles, and shorter ones, are offered. Otherwise asking for a
+        # tile that it lacks would switch the schedule to `stream_k`.
         tiles, fewest_rows = list(map(_tile, own)), min(int(knobs["block_m"]) for knobs in own)
         streams = (
             knobs

@@ -85,7 +85,8 @@ def _backward_rows(call: BackwardCall, tiles: Tiles, rows: range, sums: Gradient
     lse = tiles.rows_of(call.lse, rows).unsqueeze(3)
     d_out = tiles.rows_of(call.d_out, rows).to(tiles.dtype)
     out, base, total = tiles.rows_of(call.out, rows), _finite(lse), None
-    # A large LSE has rounded the logarithm of the sum away. On a GPU, looking for one would wait.
+    # A large LSE is too coarse to hold the logarithm of the row's sum, so the sum is computed
+    # again. On a GPU that is always done, since looking for a large LSE would wait.
     if call.needs_exact_delta or (
         call.has_all_keys and (not lse.is_cpu or base.abs().max() > _LARGE_LSE)
     ):

@@ -34,7 +34,7 @@ def _chunks(start: int, stop: int, size: int) -> Iterator[range]:
 
 
 def _may_hide(mask: Tensor) -> bool:
-    """A bias seldom hides a key, and on a CPU its least entry tells that soonest."""
+    """False if the mask is known to hide nothing. For a bias on a CPU, its minimum shows that."""
     if mask.dtype == torch.bool or not mask.is_cpu:
         return True
     return not float(mask.amin()) > HIGHEST_HIDING[mask.dtype]
@@ -86,7 +86,8 @@ class Tiles:
             self.runs = KeyRuns(
                 call.functions, batches, self.heads, lengths, self.offset, self.tile_rows
             )
-        # Few rows leave room for more keys, but their float32 copies count too.
+        # With few rows a tile can have more keys, but the float32 copies of the keys count towards
+        # its size too.
         height = max(min(self.tile_rows, self.q_len), call.k.shape[3] // 4)
         self.tile_keys = max(area // max(height, 1) // 32 * 32, _LEAST_SIDE)
 

@@ -25,7 +25,10 @@ _CUDNN_FIRST = ("sm90", "sm100", "sm103")
 
 
 class _FirstAble:
-    """Asks on every call, as torch does, since its switches can change at any time."""
+    """Runs the first of torch's kernels that is switched on and takes the call.
+
+    It chooses on every call, as torch does, since the switches can change at any time.
+    """
 
     def __init__(self, problem: Problem, kernels: Sequence[ModuleType]) -> None:
         self._problem, self._kernels = problem, kernels
@@ -50,7 +53,8 @@ class _FirstAble:
         The choice must not depend on whether a backward pass follows: a reentrant checkpoint runs
         the call once without gradients and once with them, and needs the same dropout.
         """
-        # The gradients of a few rows are the last resort's, so their dropout must be as well.
+        # With only a few rows the last resort computes the gradients, so it must draw the dropout
+        # too.
         few_rows = call.has_few_rows and not call.cannot_read_offsets
         if call.draws is None or few_rows or (kernel := self._first(call)) is None:
             return self._last_resort(call)

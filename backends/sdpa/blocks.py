@@ -16,7 +16,8 @@ from attnkit.backends.common.masks import hidden_by, mask_tile
 from attnkit.backends.common.operands import nothing_seen, part, unpadded
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 
-# A block has at most this many entries of bias, or scores, as long as that leaves the least rows.
+# A block has at most `_MOST_ENTRIES` of bias or scores, unless that would leave it fewer than
+# `_LEAST_ROWS`.
 _MOST_ENTRIES, _LEAST_ROWS = 2**27, 64
 _BIAS_ALIGNMENT = 16
 
@@ -110,7 +111,11 @@ def common_dtype(call: ForwardCall) -> torch.dtype:
 
 
 def may_learn_with_dropout(call: ForwardCall) -> bool:
-    """Such a call is run as if its mask needed a gradient, so that both passes draw the same."""
+    """Whether a call has dropout and a mask that could need a gradient.
+
+    It is always run as if the mask did, so that both passes use the same kernel and the same
+    blocks, and so drop the same weights.
+    """
     return bool(call.dropout_p) and call.mask is not None and call.mask.is_floating_point()
 
 

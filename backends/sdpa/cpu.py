@@ -10,7 +10,8 @@ from attnkit.backends.common.operands import nothing_seen, packed_rows, part, un
 from attnkit.backends.sdpa.pieces import Piece, pieces
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
 
-# With about four times as many, 16-bit gradients break the accuracy rule.
+# The most roundings that a 16-bit gradient may go through. At about four times as many, it breaks
+# the accuracy rule.
 _MOST_ROUNDINGS = 48
 
 is_enabled = torch.backends.cuda.flash_sdp_enabled  # This switch is the CPU kernel's too.
@@ -54,7 +55,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, piece: Piece, scale: float) -> tupl
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, piece.causal, attn_mask=bias, scale=scale
     )
-    # NumPy, since this look at the LSE would take torch as long as a small call takes.
+    # Looks for an LSE that is 0 or NaN. It uses NumPy, because torch's operators would take as long
+    # as a small attention call.
     if not abs(lse.detach().numpy()).min() > 0:
         _mend_blank_rows(q, k, piece, scale, out, lse)
     return out.reshape(batch, heads, 1, dim) if grouped else out, lse
@@ -63,8 +65,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, piece: Piece, scale: float) -> tupl
 def _mend_blank_rows(
     q: Tensor, k: Tensor, piece: Piece, scale: float, out: Tensor, lse: Tensor
 ) -> None:
-    """The kernel may give zeros and an LSE of 0 for a row of NaN scores, as for an empty row, and
-    gives NaN for an empty row with a NaN query. The first key that a row sees tells them apart.
+    """Corrects the rows whose LSE is 0 or NaN.
+
+    The kernel may give zeros and an LSE of 0 both for an empty row and for a row of NaN scores. It
+    gives NaN for an empty row with a NaN query. The score of the first key that a row sees tells
+    these cases apart.
     """
     batch, head, row = ((lse == 0) | lse.isnan()).nonzero(as_tuple=True)
     key, score = torch.zeros_like(row), torch.zeros_like(row, dtype=lse.dtype)

@@ -19,9 +19,10 @@ from attnkit.dispatch.device import Device
 from attnkit.dispatch.problem import Problem
 
 _LEAST_VERSION = 91501
-"""torch trusts none before it, for a fault at lengths that 128 does not divide."""
+"""torch prefers no earlier cuDNN, because of a fault at lengths that 128 does not divide."""
 _KEY_TILE = 128
-# Few, since each part of dQ is rounded, and two large parts may cancel.
+# The keys in the second range of `_gradients_in_two_parts`. They are few because each range's dQ is
+# rounded to 16 bits, and two large terms could cancel.
 _LAST_KEYS = 8
 
 is_enabled = torch.backends.cuda.cudnn_sdp_enabled
@@ -53,8 +54,10 @@ def takes(call: ForwardCall) -> bool:
 
 
 def _takes(call: ForwardCall, rows: int, keys: int, causal: bool) -> bool:
-    """It needs more than one key, and for a backward pass more than one query. Two ranges of keys
-    would not get the dropout that the whole did.
+    """cuDNN needs more than one key, and for a backward pass more than one query.
+
+    With dropout it declines the key counts that `_gradients_in_two_parts` is for, since the two
+    ranges would not drop the weights that the forward pass did.
     """
     if call.dropout_p:
         return keys > 1 and rows > 1 and not _reads_padding(rows, keys, causal)

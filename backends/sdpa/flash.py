@@ -45,7 +45,8 @@ def takes(call: ForwardCall) -> bool:
     # With one token, the kernel would take a packed call to have one query in each sequence.
     if call.cu_seqlens_q is not None and rows == 1:
         return False
-    # It takes a right side of `keys` for an open one, which is not so for more rows than that.
+    # The kernel treats a right window of `keys` or more as unlimited, which is wrong if there are
+    # more rows than keys.
     return rows <= keys or (left is None if right is None else right < keys)
 
 

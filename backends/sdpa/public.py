@@ -30,7 +30,7 @@ def is_enabled() -> bool:
 
 
 def takes(call: ForwardCall) -> bool:
-    """A graph's capture forbids reading the generator's state."""
+    """Dropout needs the generator's state, which cannot be read during a graph capture."""
     return not (call.dropout_p and call.q.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
@@ -141,7 +141,11 @@ def _recorded(
 def _attend_as_in_backward(
     q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float
 ) -> tuple[Tensor, None]:
-    """torch chooses its kernel by which inputs need a gradient, and each kernel draws otherwise."""
+    """Attends with inputs that require gradients, as the backward pass will.
+
+    torch chooses its kernel by which inputs need a gradient, and each kernel draws different
+    dropout.
+    """
     return _recorded(q, k, v, block, scale, False)[0].detach(), None
 
 

@@ -31,7 +31,8 @@ struct Batch {
   Offsets offsets; // `q_tokens` counts those of each sequence unless the queries are packed
   u32 heads;
 
-  // The tiles have `tile` lines, of which each token takes `lines`.
+  // The tile that a slot of the grid stands for. A tile has `tile` rows, and each token takes
+  // `lines` of them: one for each query head that shares the tile.
   DEVICE QueryTile tile_in_slot(u32 slot, u32 tile, u32 lines) const {
     const u32 sequences = offsets.sequences;
     if (!offsets.q)
@@ -62,7 +63,9 @@ struct PartialResults {
     return splits > 1 && q.length <= max_queries && q.in_sequence;
   }
 
-  // Either bound on the tokens before a sequence keeps it apart from the next, so the lesser does.
+  // The row of a token and head in the arrays above. A sequence's rows must start after those of
+  // the sequences before it. Its packed offset and `sequence * max_queries` both ensure that, so
+  // the smaller one is used.
   DEVICE i64 row(const Batch &batch, const QueryTile &q, int token, int head) const {
     const i64 before = i64(q.sequence) * max_queries;
     return ((batch.offsets.q ? lesser<i64>(q.start, before) : before) + token) * batch.heads + head;

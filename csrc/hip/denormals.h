@@ -10,9 +10,12 @@ namespace attnkit {
 template <class Softmax, int kBlocks, int kSteps>
 DEVICE bool may_flush_scores(const Registers<Fragment, kBlocks, kSteps> &q, const Softmax &softmax,
                              float scale) {
-  // Tiny queries matter if the keys are huge. One tiny channel shows in a quarter of the lanes.
+  // Denormal queries matter if the keys are huge. A row is spread over four lanes, so a channel
+  // that is denormal in every row shows in a quarter of the lanes.
   using Pair = Vector<u16, 2>;
-  Pair least = 0xffff; // of twice the magnitude's bits, less 1 so that zero comes last
+  // The smallest magnitude, as its bits times 2 (which drops the sign) less 1 (which makes zero the
+  // largest).
+  Pair least = 0xffff;
   UNROLL for (int i = 0; i < 4 * kSteps; i++) {
     least =
         __builtin_elementwise_min(least, bits_as<Pair>(u32(q[0][i / 4][i % 4])) * u16(2) - u16(1));
@@ -22,8 +25,9 @@ DEVICE bool may_flush_scores(const Registers<Fragment, kBlocks, kSteps> &q, cons
   const int with_denormals = __builtin_popcountll(ballot(smallest < kSmallestNormal));
   bool redo = 8 * with_denormals > __builtin_popcountll(ballot(smallest != kZero));
 
-  // Tiny keys cost a score up to 2^-14 * scale * |q|. That may be 2^-10 of the row's maximum, or of
-  // 1, since float16 would round the score by about as much. A lane has a quarter of its row.
+  // Flushing denormal keys changes a score by up to 2^-14 * scale * |q|. An error of 2^-10 of the
+  // row's maximum (or of 1, if that is larger) is accepted, since rounding the score to float16
+  // would cost as much. A lane holds a quarter of its row, hence the factor of 4.
   UNROLL for (int block = 0; block < kBlocks; block++) {
     float squares = 0;
     UNROLL for (int i = 0; i < 4 * kSteps; i++) {
@@ -39,7 +43,8 @@ DEVICE bool may_flush_scores(const Registers<Fragment, kBlocks, kSteps> &q, cons
 // Whether the wave's outputs are so small that flushed values or sums can be missing from them.
 template <class T, int kBlocks, int kValueDim>
 DEVICE bool may_flush_output(const OnlineSoftmax<T, kBlocks, kValueDim> &softmax, Units units) {
-  float largest = 0; // some of the channels will do
+  // The largest output among the first few channels, which are enough for an estimate.
+  float largest = 0;
   bool sees_keys = false;
   UNROLL for (int block = 0; block < kBlocks; block++) {
     float sum = 0;
@@ -54,8 +59,9 @@ DEVICE bool may_flush_output(const OnlineSoftmax<T, kBlocks, kValueDim> &softmax
     return false;
   if constexpr (kSame<T, bf16>)
     return true;
-  // Over many keys the losses average out, as the values do. The three terms are for one key's
-  // loss, for losses of random signs, and for losses of one sign.
+  // Over many keys the errors from flushing average out, so smaller outputs are safe. `share` is
+  // the largest weight of any key. The three limits allow for the error of that one key, for many
+  // errors with random signs, and for many with the same sign.
   float share = 0;
   UNROLL for (int block = 0; block < kBlocks; block++) {
     share = fast_max(share, softmax.largest_weight(block, units));
@@ -65,7 +71,7 @@ DEVICE bool may_flush_output(const OnlineSoftmax<T, kBlocks, kValueDim> &softmax
                  fast_max(fast_max(0x1p-5f * share, 0x1p-7f * fast_sqrt(share)), 0x1p-10f));
 }
 
-// `softmax` must be closed.
+// Call this after `softmax.close()`.
 template <class T, int kBlocks, int kValueDim, int kSteps>
 DEVICE bool needs_float32(const Registers<Fragment, kBlocks, kSteps> &q,
                           const OnlineSoftmax<T, kBlocks, kValueDim> &softmax, Units units,

@@ -61,7 +61,7 @@ DEVICE void apply_mask_function(const Captured &captured, Scores &s, PairAt pair
   });
 }
 
-// For after all hiding: reports a kOutsideScore that is left.
+// Reports a kOutsideScore of a visible pair. Call it once all masks have been applied.
 template <class Scores, class PairAt>
 DEVICE void report_outside_score(const Captured &captured, Scores s, PairAt pair_at) {
   int row = -1, key = 0;
@@ -75,8 +75,8 @@ DEVICE void report_outside_score(const Captured &captured, Scores s, PairAt pair
     report_fault(captured.faults, Entry::kScoreIndex, row, key);
 }
 
-// The most that the score function magnifies an error in this lane's scores, or else `largest`.
-// denormals.h needs to know.
+// The larger of `largest` and the score function's steepest slope at this lane's scores. That is
+// how much the function can magnify an error from flushed denormals (see denormals.h).
 template <class Scores, class PairAt>
 DEVICE float largest_slope_in(const Captured &captured, Scores s, PairAt pair_at, float largest) {
   update_scores(s, pair_at, [&](const Pair &pair, float score) {
@@ -86,7 +86,8 @@ DEVICE float largest_slope_in(const Captured &captured, Scores s, PairAt pair_at
   return largest;
 }
 
-// Whether the mask function shows a pair. Only one that is `in_band` can be shown, or reported.
+// Whether the mask function shows a pair. A pair that is not `in_band` is hidden anyway, so a bad
+// index there is not reported.
 DEVICE bool check_visible(const Captured &captured, const Pair &pair, bool in_band) {
   bool inside;
   const bool visible = Hook::visible(captured, pair, inside);
@@ -95,8 +96,8 @@ DEVICE bool check_visible(const Captured &captured, const Pair &pair, bool in_ba
   return in_band && visible;
 }
 
-// The `RowExtremes` or `KeyExtremes` of `pair_at(n)` for all n from `begin` to `end`, in every
-// lane.
+// The least and greatest values that the function's bounds need (`RowExtremes` or `KeyExtremes`),
+// over `pair_at(n)` for n from `begin` to `end`. Every lane gets the result.
 template <class Extremes, class PairAt>
 DEVICE Extremes wave_extremes(const Captured &captured, int begin, int end, PairAt pair_at) {
   Extremes extremes;

@@ -13,10 +13,10 @@ struct Stage {
   int index, count;
 
   DEVICE bool is_last() const { return index == count - 1; }
-  // Reads that start here arrive in time for the next product.
+  // The stage in which to start the next product's first LDS reads, so that they arrive in time.
   DEVICE bool is_last_but_one() const { return index == greater(count - 2, 0); }
 
-  // In `gemm_nt`: the first stage in which this one of the result's parts is finished.
+  // For `gemm_nt`: the first stage at whose start part number `part` of the result is complete.
   DEVICE int after(int part, int parts) const { return ceil_div((part + 1) * count, parts); }
 
   // Calls `body(i)` for this stage's share of `pieces`, so that all stages together do each once.
@@ -28,15 +28,16 @@ struct Stage {
   }
 };
 
-// Whether a product uses the first reads that its caller made. A DCU has no registers for that.
+// Whether a product starts from LDS reads that its caller issued earlier. A Hygon DCU lacks the
+// registers to hold them, so there the product reads again.
 constexpr bool kReadsAhead = !kHygon;
 
 struct Nothing {
   template <class... Any> DEVICE void operator()(const Any &...) const {}
 };
 
-// Has the compiler follow each of a stage's MFMAs with the instructions that fit in its shadow, and
-// ends the stage.
+// Ends a stage, and tells the compiler to put three other instructions after each of its MFMAs.
+// That many can issue while the MFMA runs.
 template <int kMfmas> DEVICE void end_stage() {
   if constexpr (!kHygon) {
     constexpr int kVector = 0x2, kScalar = 0x4, kMatrix = 0x8, kGlobal = 0x10, kLds = 0x80;
@@ -60,7 +61,8 @@ template <class T, class Product> DEVICE void run_in_float32(Product product) {
   }
 }
 
-// What the first stage of `gemm_nt` reads, which can go beside the product before.
+// The LDS reads for the first stage of `gemm_nt`. The caller issues them during the previous
+// product.
 template <class Tile> struct FirstRows {
   static constexpr int kCount = 2, kSteps = Tile::kRowBytes / 64;
   Fragment rows[kCount];
@@ -71,9 +73,9 @@ template <class Tile> struct FirstRows {
   }
 };
 
-// Each line's dot product with each row of the tile, as for Q K^T. It calls `beside(stage,
-// result)`, and once more after the last stage. The parts of the result are finished one after
-// another.
+// The dot product of each of `lines` with each row of the tile, as for Q K^T. It calls
+// `beside(stage, result)` in each stage, and once more after the last. The result is completed in
+// parts of 16 columns, one after another, so `beside` can use the early ones.
 template <bool kFloat32, class Tile, int kBlocks, int kSteps, class Beside = Nothing>
 DEVICE Product<kBlocks, Tile::kRows> gemm_nt(const Registers<Fragment, kBlocks, kSteps> &lines,
                                              const Tile &tile, const FirstRows<Tile> &first,
@@ -123,10 +125,12 @@ DEVICE Product<kBlocks, Tile::kRows> gemm_nt(const Registers<Fragment, kBlocks, 
   return result;
 }
 
-// Adds to each line of `sums` the tile's rows times that line's weights, as for P V. The sums may
-// cover only the tile's first panels; their order is that of `Tile::adjacent`. Each step of the
-// weights has an equal share of the stages, and `beside` may make it as late as in the first.
-// `first` is `tile.read_columns(0, 0)`, which can go beside the product before.
+// Adds `weights` times the tile to `sums`, as for P V.
+//
+// `sums` may cover only the tile's first panels, and its channels are in the order that
+// `Tile::adjacent` describes. The stages are divided equally among the kSteps fragments of the
+// weights, and `beside` may compute a fragment as late as in the first stage that uses it. `first`
+// is `tile.read_columns(0, 0)`, which the caller issues during the previous product.
 template <bool kFloat32, class Tile, int kBlocks, int kSteps, int kParts, class Beside = Nothing>
 DEVICE void gemm_nn(Registers<Quad, kBlocks, kParts> &sums,
                     const Registers<Fragment, kBlocks, kSteps> &weights, const Tile &tile,
@@ -152,8 +156,9 @@ DEVICE void gemm_nn(Registers<Quad, kBlocks, kParts> &sums,
     });
     return;
   }
-  // Reads run a panel ahead, and the transposition a stage: an MFMA would have to wait for it.
-  // Slower MFMAs hide the reads in fewer stages, which saves registers.
+  // LDS is read one panel ahead and transposed one stage ahead, so that no MFMA waits for its
+  // operand. Where the MFMAs are slower, fewer stages cover a read's latency. The read then starts
+  // a stage later, which saves registers.
   constexpr int kReadAt = (kFlushesDenormals || kHygon) && kInPanel == 4 ? 1 : 0;
   typename Tile::Columns columns[kReads];
   Fragment fragments[kStages];

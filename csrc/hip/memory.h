@@ -1,4 +1,5 @@
-// Global memory through buffer instructions, whose range check stands in for branches at an edge.
+// Access to global memory through buffer instructions. Their range check replaces the branches at
+// the edge of a tensor.
 #pragma once
 #include "hip/buffer_instructions.h"
 #include "hip/mfma.h"
@@ -74,13 +75,15 @@ template <class T, int kChannels> struct RowWindow {
   Buffer buffer;
   u32 stride; // in bytes
 
-  // Both take kBytes from byte kFirst + `byte` of a row, where `byte` is below kSpan.
+  // `load` and `copy` read kBytes at byte kFirst + `byte` of a row. `byte` is below kSpan.
   template <int kBytes, int kFirst, int kSpan> DEVICE Words<kBytes> load(u32 row, u32 byte) const {
     return buffer.load<Words<kBytes>>(guarded<kFirst, kSpan>(byte, row * stride + byte) + kFirst);
   }
 
-  // To `to` + kAhead. Copies that differ only in kAhead share the register that holds `to`, since
-  // it goes into the immediate. A row's offset is at least kAhead if rows are kSpan long.
+  // Copies to the LDS address `to` + kAhead. kAhead goes into the instruction's immediate, so
+  // copies that differ only in it share the register that holds `to`. The immediate is added to the
+  // global address too, so it is first subtracted from the offset. That cannot make the offset
+  // negative if rows are at least kSpan bytes long.
   template <int kBytes, int kFirst, int kSpan, int kAhead>
   DEVICE void copy(LdsPointer to, u32 row, u32 byte) const {
     constexpr int kMoved = kChannels * sizeof(T) >= kSpan ? kAhead : 0;
@@ -101,7 +104,7 @@ template <class T, int kChannels> struct Rows {
   u32 stride; // in bytes
   int length;
 
-  // For less than 2 GiB.
+  // All rows as one buffer. They must take less than 2 GiB.
   DEVICE Buffer whole() const { return Buffer(data, length * stride); }
 
   DEVICE RowWindow<T, kChannels> window(u32 first, int rows) const {

@@ -1,7 +1,10 @@
-// Element types, and the 16x16 matrix instructions that all kernels are built from.
+// Element types, and the 16x16 matrix instructions (MFMAs) that all kernels are built from.
 //
-// A lane is (lane_line, lane_group). Of an operand it holds one line, and of that line's depth the
-// share of its group. Of the product a * b it holds b's line and a's lines 4 * lane_group + 0..3.
+// An MFMA takes two operands of 16 lines each, and gives the dot product of every line of `a` with
+// every line of `b`. A line is one query or key (or one channel, for P V), and its depth is the
+// axis that is summed over. The 64 lanes form 4 groups of 16. Of an operand, a lane holds its
+// group's quarter of line `lane_line`. Of the result, it holds the products of b's line `lane_line`
+// with a's lines 4 * lane_group + 0..3.
 #pragma once
 #include "hip/wave.h"
 #if HYGON
@@ -25,15 +28,16 @@ template <class T> constexpr int kDepth = 4 * sizeof(Fragment) / sizeof(T);
 DEVICE u32 lane_line() { return lane_index() % kLines; }
 DEVICE u32 lane_group() { return lane_index() / kLines; }
 
-// The line of `a` that this lane must hold for that to be so. Hygon's instruction deals a's lines
-// out to the groups in turn, so there they go in transposed, as a 4 x 4 matrix.
+// The line of `a` that this lane must load for the result to have the layout above. Hygon's
+// instruction gives group g the lines g, g + 4, g + 8 and g + 12, so there the 16 lines are loaded
+// in the order of a transposed 4 x 4 matrix.
 DEVICE u32 operand_line() { return kHygon ? lane_line() % 4 * 4 + lane_line() / 4 : lane_line(); }
 
 DEVICE Quad fast_exp2(Quad x) {
   return {fast_exp2(x[0]), fast_exp2(x[1]), fast_exp2(x[2]), fast_exp2(x[3])};
 }
 
-// Over the four lanes that share a line.
+// The maximum and the sum over the four lanes that share a line.
 DEVICE float line_max(float x) {
   x = fast_max(x, exchange(x, 16));
   return fast_max(x, exchange(x, 32));
@@ -101,7 +105,8 @@ template <class A, class B = A> DEVICE Quad mfma(Fragment a, Fragment b, Quad c)
     return half_mfma<A, B>(a.hi, b.hi, half_mfma<A, B>(a.lo, b.lo, c));
 }
 
-// The term of that product from one of the eight entries in 16-bit fragments, in float32.
+// Adds to `c` the term of a * b that comes from one of the eight entries of 16-bit fragments. It
+// uses the float32 MFMA, which keeps denormals.
 template <class T> DEVICE Quad float32_mfma(Fragment a, Fragment b, Quad c, u32 entry) {
   const auto widen = [&](Fragment x) {
     return float(bits_as<T>(u16(x[entry / 2] >> entry % 2 * 16)));
@@ -124,7 +129,7 @@ template <class T> DEVICE Vector<u32, 2> narrow(Quad x) {
   return bits_as<Vector<u32, 2>>(__builtin_convertvector(x, Vector<T, 4>));
 }
 
-// The other way.
+// The inverse of `narrow`.
 template <class T> DEVICE Quad widen(Vector<u32, 2> words) {
   if constexpr (kSame<T, bf16>) // clang 17 crashes on a conversion of these from memory
     return bits_as<Quad>(
@@ -136,10 +141,12 @@ template <class T> DEVICE Quad widen(Vector<u32, 2> words) {
 // Whether weights and gradients of ordinary sizes would be flushed, and so have to be scaled up.
 template <class T> constexpr bool kFlushes = kFlushesDenormals && kSame<T, f16>;
 
-// Softmax weights keep the operands' type, but FP8 ones always get the longer mantissa.
+// The type of the softmax weights: that of the operands, except that FP8 weights are always e4m3,
+// which has the longer mantissa.
 template <class T> using Weight = __type_pack_element<sizeof(T) == 1, T, e4m3>;
 
-// Makes a part of a line of products its share of an operand for the next multiplication.
+// Rounds four results of one product to T, and stores them as part number `part` of an operand for
+// the next product. This is how P gets from Q K^T to P V without leaving its lanes.
 template <class T> DEVICE void set_operand(Fragment *line, int part, Quad x) {
   if constexpr (sizeof(T) == 1) {
 #if defined(__gfx942__) || defined(__gfx950__)
@@ -149,7 +156,8 @@ template <class T> DEVICE void set_operand(Fragment *line, int part, Quad x) {
   } else {
     Vector<u32, 2> words;
     if constexpr (kSame<T, bf16> && !kCdna4) {
-      // These chips have no conversion. Ties go away from zero, at under a third of the cost.
+      // These chips have no instruction that rounds to bfloat16. Rounding ties away from zero takes
+      // less than a third of the instructions that rounding to even does.
       const Vector<u32, 4> bits = bits_as<Vector<u32, 4>>(x) + 0x8000u;
       words = {pick_bytes(bits[0], bits[1], kHighHalves),
                pick_bytes(bits[2], bits[3], kHighHalves)};

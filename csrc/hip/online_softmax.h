@@ -8,9 +8,10 @@ namespace attnkit {
 
 // T is the type of the values.
 template <class T, int kBlocks, int kValueDim> class OnlineSoftmax {
-  // A row's maximum is updated only once a score outweighs it by 2^kRescaleThreshold, and weighs
-  // 2^kWeightExponent. A positive exponent keeps small weights in a narrow type's range. In
-  // bfloat16 no weight may pass 1, or huge values would overflow the float32 sums.
+  // A row's maximum is updated only when a score's weight would be 2^kRescaleThreshold times the
+  // maximum's. Weights are scaled so that the maximum's is 2^kWeightExponent. A positive exponent
+  // keeps small weights within the range of a narrow type. In bfloat16 no weight may exceed 1, or
+  // huge values would overflow the float32 sums.
   static constexpr int kRescaleThreshold = sizeof(T) == 1 ? 0 : kFlushes<T> ? 4 : 8;
   static constexpr int kWeightExponent = sizeof(T) == 1   ? 7
                                          : kFlushes<T>    ? 10
@@ -19,9 +20,9 @@ template <class T, int kBlocks, int kValueDim> class OnlineSoftmax {
   static constexpr float kInverseWeightScale =
       kWeightExponent < 0 ? 1 << -kWeightExponent : 1.0f / (1 << kWeightExponent);
 
-  // FP8 weights span only 2^17, and very many keys below that can outweigh the maximum. So where a
-  // whole tile is kLargestGap below it, a row's `max` moves down, to at most kLargestDrop below the
-  // true one.
+  // FP8 weights span only a factor of 2^17. Keys further below the maximum would get no weight,
+  // although very many of them together can outweigh it. So when a whole tile lies kLargestGap
+  // below a row's `max`, that moves down, to at most kLargestDrop below the true maximum.
   static constexpr bool kLowersMax = sizeof(T) == 1;
   static constexpr float kLargestGap = 7, kHeadroom = 2, kLargestDrop = 14;
   static constexpr int kQuads = kDepth<T> / kLines; // in a step of P V
@@ -32,16 +33,17 @@ public:
 
   using Maxima = Vector<float, kBlocks>;
 
-  // What is worked out of a tile before its maxima are checked. With kEarly that includes the
-  // weights for the first step of P V, which the check seldom has made again.
+  // What is computed from a tile's scores before they are compared with the running maxima. With
+  // kEarly that includes the weights for the first step of P V. They assume that the maxima stay as
+  // they are, and are computed again in the rare case that one moves.
   template <int kKeys, bool kEarly> struct TileState {
     Maxima lane_max; // the largest of this lane's entries in each row
     Operand<T, kBlocks, kKeys> weights;
     Pair sums[kBlocks];
   };
 
-  // A stage's share of filling in a `TileState`, for beside Q K. `drop(block, part, weights)`
-  // applies dropout.
+  // Fills in one stage's share of a `TileState`. It is called between the MFMAs of Q K^T.
+  // `drop(block, part, weights)` applies dropout.
   template <int kKeys, bool kEarly, class Drop>
   DEVICE void begin_tile(TileState<kKeys, kEarly> &state, const Product<kBlocks, kKeys> &scores,
                          Units units, Drop drop, Stage stage = {1, 1}) const {
@@ -112,7 +114,8 @@ public:
     }
   }
 
-  // With kEarly, for beside P V: while that takes one step of the weights, this makes the next.
+  // With kEarly, this is called between the MFMAs of P V. While those use one fragment of the
+  // weights, it computes the next.
   template <int kKeys, bool kEarly, class Drop>
   DEVICE void exponentiate_rest(TileState<kKeys, kEarly> &state, Product<kBlocks, kKeys> &scores,
                                 Units units, Drop drop, Stage stage) {
@@ -139,7 +142,8 @@ public:
     }
   }
 
-  // The rest is for after `close`. The result's factor applies to a block of `output`.
+  // The functions from here on may be called only after `close`. Multiply a block of `output` by
+  // the factor that `finish` returns.
   DEVICE RowResult finish(int block, float sink = -infinity()) const {
     RowResult result = SoftmaxRow(rows_[block]).finish(sink);
     result.factor *= kInverseWeightScale;
@@ -176,7 +180,8 @@ private:
       const float factor = kLowersMax ? move_max(block, tile_max, units) : row.raise(tile_max);
       UNROLL for (Quad &sum : output.parts[block]) { sum *= factor; }
       sums_[block] *= factor;
-      // A row with a large maximum comes here for every tile, to have it subtracted exactly.
+      // A large maximum must be subtracted before the score is scaled, which the main loop does not
+      // do. So such a row gets a limit of -inf, which brings it here for every tile.
       const bool large = is_large(row.base());
       shifts_[block] =
           pinned(Pair(large ? kWeightExponent : kWeightExponent - row.base() * kLog2E));

@@ -27,8 +27,8 @@ public:
 
   DEVICE explicit TileStream(LdsPointer lds) : lds_(lds), wave_(wave_index()) {}
 
-  // Starts a stage's share of a tile's loads. The direct path overwrites the tile before the last
-  // that landed.
+  // Starts one stage's share of a tile's loads. The direct path writes to the LDS buffer that does
+  // not hold the latest tile, so all waves must be done with the tile before that one.
   template <class Window> DEVICE void fetch(const Window &window, Stage stage = {0, 1}) {
     repeat<kLoads>([&](auto load) {
       if (load * stage.count / kLoads != stage.index)
@@ -45,8 +45,9 @@ public:
     });
   }
 
-  // Ends this wave's share of the fetch, leaving kYounger later loads in flight. The tile can be
-  // read after a barrier. Except on the direct path, all waves must be done with the tile before.
+  // Waits for this wave's loads of the tile and puts them in LDS. The kYounger loads that were
+  // issued after them stay in flight. The tile can be read after a barrier. Except on the direct
+  // path it overwrites the previous tile, so all waves must be done with that.
   template <int kYounger> DEVICE Tile land() {
     keep_order();
     wait_for_global<kYounger>();
@@ -62,8 +63,9 @@ public:
     return tile;
   }
 
-  // For two streams that take turns, so that each one's barrier frees the other's tile. After each
-  // `arrive`, and before the other stream's, `start` must be called for the next tile.
+  // `start` and `arrive` are for two streams that alternate, as K and V do: the barrier in one's
+  // `arrive` also shows that all waves are done with the other's tile. After each `arrive`, call
+  // `start` for the next tile before the other stream's `arrive`.
   template <class Window> DEVICE void start(const Window &window, Stage stage = {0, 1}) {
     if constexpr (kPrefetch)
       fetch(window, stage);
@@ -80,7 +82,7 @@ private:
   DEVICE static u32 first_place() {
     return thread_index() / kWaveSize * kPasses * kPassBytes + lane_index() * kLaneBytes;
   }
-  // What belongs at this thread's place in a panel.
+  // The offset, in an unpermuted panel, of the bytes that this thread writes to LDS in a pass.
   DEVICE static u32 source_of(int pass) { return Tile::permute(first_place() + pass * kPassBytes); }
 
   LdsPointer lds_;

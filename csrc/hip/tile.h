@@ -24,7 +24,8 @@ public:
 
   static constexpr int kPeriod = kHygon ? 2048 : 1024; // of the permutation, in bytes
 
-  // Between a byte's place in an unpermuted panel and its real place, either way.
+  // The swizzle: maps a byte's offset in an unpermuted panel to its offset in LDS. It is its own
+  // inverse.
   DEVICE static u32 permute(u32 offset) {
     const u32 line = offset / 128;
     const u32 narrow = (line & 1) | (line & 2) * 3;
@@ -43,7 +44,8 @@ public:
     return SharedTile(base_ + block * kLines * kPanelWidth);
   }
 
-  // Lines are the rows of `block`; the depth is the `step`th 64 bytes of them.
+  // An MFMA operand whose lines are the 16 rows of `block`, with bytes 64 * `step` to 64 * `step` +
+  // 63 of each.
   DEVICE Fragment read_rows(int block, int step) const {
     return lds_at<Fragment>(row_address(block, operand_line(), step));
   }
@@ -51,7 +53,8 @@ public:
     lds_at<Fragment>(row_address(block, lane_line(), step)) = x;
   }
 
-  // A panel's columns as loaded. Reading and `fragment` are apart, so that work can go between.
+  // A panel's columns as they were read from LDS. Transposing them is a separate call, `fragment`,
+  // so that other work can cover the read's latency.
   struct Columns {
     Words<kPanelWidth / kLines> loads[sizeof(Fragment) / sizeof(T)];
 
@@ -113,7 +116,8 @@ public:
     return kTransposingRead ? kLines * block + line : kPanelBlocks * line + block;
   }
 
-  // Of a line of sums over this tile's columns: the `index`th four adjacent channels in this lane.
+  // A product with this tile's columns has its channels in a permuted order. `adjacent` picks the
+  // `index`th run of four adjacent channels that this lane holds, for one store.
   struct Adjacent {
     Quad values;
     u32 channel;

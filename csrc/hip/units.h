@@ -1,4 +1,5 @@
-// The units of a tile's entries, which are scores that may still lack a positive factor.
+// A tile often holds unscaled dot products, since the scale can be folded into the exponent's
+// multiply-add. These are the positive factors between a tile's entries and the real scores.
 #pragma once
 #include "common/scores.h"
 

@@ -52,7 +52,8 @@ DEVICE u32 workgroup_index() {
 
 DEVICE bool unlikely(bool condition) { return __builtin_expect(condition, false); }
 
-// The same value, but what is computed from it stays here instead of in a register across a loop.
+// Returns `x`, and hides its origin from the compiler. What is computed from the result cannot be
+// hoisted out of a loop, where it would occupy a register throughout.
 template <class T> DEVICE T pinned(T x) {
   asm volatile("" : "+v"(x));
   return x;
@@ -63,7 +64,7 @@ DEVICE u64 ballot(bool vote) {
   return __builtin_amdgcn_ballot_w64(__clang_major__ < 18 ? pinned(u32(vote)) != 0 : vote);
 }
 
-// The value in the lane whose index differs from ours by `flip`.
+// The value of `x` in the lane whose index is this lane's XOR `flip`.
 DEVICE float exchange(float x, u32 flip) {
   const u32 lane = pinned(thread_index()) % kWaveSize;
   return bits_as<float>(__builtin_amdgcn_ds_bpermute((lane ^ flip) * 4, bits_as<int>(x)));

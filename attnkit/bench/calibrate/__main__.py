@@ -54,7 +54,8 @@ def judge(measured: list[Path]) -> None:
     ratios = []
     for problem, times in _races(measured):
         knobs = decide(problem, backend="cuda").knobs
-        # Only what can win is timed, so a choice that was not counts as the slowest.
+        # Hopeless variants were not timed. If the policy chose one, it counts as the slowest that
+        # was.
         slowest, fastest = (pick(taken for _, taken in times) for pick in (max, min))
         ratios.append(next((taken for own, taken in times if own == knobs), slowest) / fastest)
     within = (f"{sum(r <= 1 + gap / 100 for r in ratios)} within {gap}%" for gap in (3, 10))

@@ -16,7 +16,9 @@ Race = tuple[Problem, Sequence[tuple[Knobs, float]]]
 """A problem, and each variant's microseconds."""
 
 _LEAST_GAIN = 0.005
-"""What a kernel must save the average problem of its head dims, since a first call compiles all."""
+"""The share of time that a kernel must save, averaged over the problems with its head dims, to be
+kept. Each kernel has a cost, since a first call compiles all of them.
+"""
 _LEAST_SAMPLES = 8
 
 
@@ -26,7 +28,8 @@ def fit(races: Sequence[Race]) -> dict[Kernel, Work]:
     for problem, times in races:
         best = min(taken for _, taken in times)
         for knobs, taken in times:
-            # Errors count relative to the time, and most where a variant is in the running.
+            # Errors are relative to the measured time, and weigh most for the variants that are
+            # nearly the fastest.
             weight = (best / taken) ** 2
             work = [weight * amount / taken for amount in counter(problem, knobs)(problem)]
             samples[kernel_of(problem, knobs)].append((*work, weight))
@@ -38,7 +41,7 @@ def fit(races: Sequence[Race]) -> dict[Kernel, Work]:
 
 
 def needed(races: Sequence[Race]) -> set[Kernel]:
-    """Few kernels, among which most problems have one that is near their best."""
+    """A small set of kernels, in which most problems find one that is nearly their fastest."""
     groups: defaultdict[object, list[dict[Kernel, float]]] = defaultdict(list)
     for problem, times in races:
         logs: dict[Kernel, float] = {}
@@ -57,7 +60,7 @@ def _worth_having(problems: list[dict[Kernel, float]]) -> set[Kernel]:
     """Drops the least useful kernel until each that is left has a clear use."""
 
     def mean_log_time(kernels: set[Kernel]) -> float:
-        # Only what can win is timed, so a kernel that was not counts as twice the slowest.
+        # Hopeless kernels were not timed, so they count as twice as slow as the slowest that was.
         return statistics.fmean(
             min((logs[k] for k in kernels if k in logs), default=max(logs.values()) + math.log(2))
             for logs in problems

@@ -48,7 +48,10 @@ def policy_text(outcomes: Sequence[Outcome], machine: str, extends: str | None) 
 
 
 def _conditions(problem: Problem, exact: bool) -> dict[str, Any]:
-    """A rule covers the octave of each length, unless another tuned problem shares those."""
+    """A rule's conditions. Each length becomes the range between two powers of two.
+
+    With `exact`, which is for tuned problems that would share those ranges, it stays one number.
+    """
     names = ("op", "dtype", "kv_dtype", "heads", "kv_heads", "head_dim", "value_dim", "alignment")
     when: dict[str, Any] = {"arch": problem.device.arch}
     when |= {name: getattr(problem, name) for name in names}

@@ -115,7 +115,8 @@ def _chosen(decision: Decision) -> Choice:
 
 
 def _choices(backend: Backend, problem: Problem, start: Choice) -> Iterator[Choice]:
-    # A threshold that only the policies know keeps their value.
+    # An open knob that is not tuned here, such as a threshold, keeps the value that the policy gave
+    # it.
     given = dict(start.knobs)
     open_knobs = {name: given.get(name, own) for name, own in backend.open_knobs(problem).items()}
     changes = [{name: value} for name in open_knobs for value in _OPEN_VALUES.get(name, ())]
@@ -219,7 +220,11 @@ class _Contest:
 
 
 def _remoteness(leader: Choice, tried: list[Choice], choice: Choice) -> tuple[int, int, float]:
-    """Fewest changed knobs first, then the knob that has been varied least, then short steps."""
+    """A sort key for which kernel to try next.
+
+    It prefers the fewest knobs changed from the leader, then the knob that has been varied least,
+    then the smallest change.
+    """
     old = dict(leader.knobs)
     changed = {name: value for name, value in choice.knobs if old.get(name) != value}
     varied = sum(len({dict(other.knobs).get(name) for other in tried}) for name in changed)

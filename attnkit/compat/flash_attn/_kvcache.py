@@ -120,7 +120,7 @@ def _run(
             outside = written & ((table < 0) | (table >= page_count))
             rules.append(indices.rule(Entry.BLOCK_TABLE, table, outside, f"below {page_count}"))
 
-    # A sequence at fault stores nothing and sees nothing.
+    # A sequence with a bad index writes nothing to the cache and attends to no key.
     bad, ends = None, lengths + new
     starts = None if leftpad is None else _per_sequence("cache_leftpad", leftpad, q)
     if faults.checks_now(q):
@@ -158,7 +158,8 @@ def _run(
         out.masked_fill_(bad[:, None, None, None], math.nan)
         if return_lse:
             lse.masked_fill_(bad[:, None, None], math.nan)
-        # Last, or the calls above might raise this very call's fault.
+        # This comes last. Otherwise one of the calls above could find the report and raise it as an
+        # earlier call's error.
         guard.report("flash_attn_with_kvcache", rules)
     return out, lse
 
@@ -239,7 +240,7 @@ def _length_rules(lengths: Tensor, most: int, most_rotated: int | None) -> list[
 def _check_table(
     q: Tensor, cache: Tensor, table: Tensor, ends: Tensor, starts: Tensor | None, window: Any
 ) -> None:
-    """What `paged_attention` would find only after the new tokens are stored."""
+    """Checks the block table now. `paged_attention` would do so only after the cache is written."""
     left = None if window is None else checks.check_window(window)[0]
     tensors = {"q": q, "out": q, "k_pages": cache, "v_pages": cache, "block_table": table}
     fields: dict[str, Any] = {"max_seqlen_q": q.shape[1], "max_seqlen_k": 0, **tensors}

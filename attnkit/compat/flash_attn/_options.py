@@ -47,7 +47,7 @@ def _sides(window_size: Any) -> list[int]:
 
 
 def dropout_options(dropout_p: float, shown: bool, q: Tensor) -> dict[str, Any]:
-    """The keywords for dropout. A pattern that is to be shown needs a seed that we know."""
+    """The keywords for dropout. To return the dropped weights (`shown`), the seed is drawn here."""
     if not dropout_p:
         return {}
     return {"dropout_p": _number(dropout_p), "dropout_seed": draw_seed(q.device) if shown else None}

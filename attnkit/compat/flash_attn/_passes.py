@@ -69,8 +69,8 @@ def used_varlen_attention(
 ) -> Any:
     """`varlen_attention` on each sequence's first `used` rows and keys, less `leftpad` keys.
 
-    Each sequence becomes three: the keys skipped before it with no rows, itself, and its unused
-    rows with no keys. Nothing is copied.
+    Nothing is copied. Instead, the offsets describe each sequence as three: its skipped keys, with
+    no queries; the part that is used; and its unused queries, with no keys.
     """
     cu_q, cu_k = offsets
     if used[0] is used[1] is leftpad is None:

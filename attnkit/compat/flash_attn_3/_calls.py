@@ -52,7 +52,7 @@ def unpaged(
     leftpad: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """A side without offsets is a batch, `(B, L, H, D)`."""
+    """Attention without a cache. Queries or keys without offsets are a batch, `(B, L, H, D)`."""
     tracked = [x for x in (q, k, v) if checks.needs_gradient(x)]
     if tracked and q.dtype.itemsize == 1:
         with torch.no_grad():
@@ -154,7 +154,7 @@ def append(
     # A token without a place gets a slot past the pool, which `append_kv` reports.
     slots = torch.where(fits, numbers * page_size + positions % page_size, page_count * page_size)
     attnkit.append_kv(k, v, *pages, slots.masked_fill(steps >= counts[sequences], -1), **options)
-    # No length is negative, so the rows of such a token's sequence come out as NaN.
+    # Such a token's sequence gets the length -1. That is a bad index, which makes its output NaN.
     lost = (~fits & (steps < counts[sequences])).to(counts.dtype)
     lost = torch.zeros_like(counts).index_add_(0, sequences, lost)
     return q, (lengths + counts).masked_fill_(lost > 0, -1)

@@ -64,8 +64,9 @@ def attention_forward(
     if batch == 1 and key.shape[0] > 1:
         query = query.expand(key.shape[0], -1, -1, -1)
 
-    # A mask holds causality already. Without one, a single query is the newest token and sees
-    # all keys, and several are top-left: a static cache's prefill has more keys than queries.
+    # A mask includes causality. Without a mask, a single query is the newest token and sees all
+    # keys. Several queries use the top-left diagonal, because a static cache's prefill has more
+    # keys than queries.
     mask, causal = attention_mask, False
     if mask is None and q_len > 1:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
@@ -134,7 +135,10 @@ def attention_forward(
 def _own_arguments(
     module: torch.nn.Module, mask: Tensor | None, keywords: dict[str, Any]
 ) -> tuple[Tensor | None, Tensor | None]:
-    """A sparse model's `indices` and a sink for each row. Other tensors that matter are refused."""
+    """Picks out a sparse model's `indices` and per-row `sinks` from the extra keywords.
+
+    Any other tensor that could change the result raises `InputError`.
+    """
     own = {
         name: value
         for name, value in keywords.items()
@@ -176,13 +180,16 @@ def _with_pattern(
     bounds: tuple[Any, Any],
     options: dict[str, Any],
 ) -> Tensor | None:
-    """The output in linear memory, or None if the caller's offsets need a mask too."""
+    """The output, from attnkit's own arguments for causality, windows, padding and packing.
+
+    None if those cannot express the pattern together with the caller's offsets.
+    """
     options = options | {"causal": pattern.causal, "window": pattern.window}
     batch, _, q_len, _ = query.shape
     if offsets is not None and pattern.padding is not None:
         if batch == 1 or is_tracing() or offsets[0][-1] == batch * q_len:
             return None
-        # Offsets that leave out a batch's padding say nothing that its mask does not.
+        # These offsets skip the batch's padding, so they only repeat what the padding mask says.
         offsets = None
     if pattern.offsets is not None and (offsets is None or not pattern.only_documents):
         if offsets is not None and (is_tracing() or not pattern.implies(*offsets)):
@@ -203,7 +210,10 @@ def _with_pattern(
 
 
 def _longest(offsets: Tensor) -> int | None:
-    """Read once for all the layers of a tower. It only helps the choice of kernel."""
+    """The longest sequence, as a hint for choosing a kernel.
+
+    Reading it waits for the GPU, so it is cached for all the layers that get the same offsets.
+    """
     if is_tracing() or is_tracing(offsets) or len(offsets) < 2:
         return None
     if offsets not in _longest_of:
@@ -266,10 +276,10 @@ def _combine(mask: Tensor, other: Tensor) -> Tensor:
 def _document_mask(
     query: Tensor, key: Tensor, cu_q: Tensor, cu_k: Tensor, causal: bool, optional: bool
 ) -> MaskFunction:
-    """What `varlen_attention` would let each row see.
+    """A mask function that shows each row what `varlen_attention` would with these offsets.
 
-    `optional` offsets count only if they cover the batch. Those that leave out its padding say
-    nothing that its mask does not.
+    With `optional`, offsets that do not cover the whole batch are ignored. Those skip the batch's
+    padding, and only repeat what the padding mask says.
     """
 
     def places(x: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:

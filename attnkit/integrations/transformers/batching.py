@@ -32,7 +32,10 @@ _decodes = WeakIdKeyDictionary()
 
 
 def watch_batching(name: str) -> None:
-    """transformers takes only names that it knows, and keeps its fast paths for FlashAttention."""
+    """Wraps transformers so that continuous batching accepts the implementation `name`.
+
+    By itself it takes only the names that it knows, and keeps its fast paths for FlashAttention.
+    """
     if hasattr(ContinuousBatchingManager.switch_to_cb_friendly_attn, "keeps_attnkit"):
         return
 
@@ -124,7 +127,11 @@ def attend_to_step(
 def _find_decodes(
     q_offsets: Tensor, k_offsets: Tensor, table: Tensor, page_size: int, layer: int
 ) -> _Decodes:
-    """Each pass through the model finds them anew: a graph is captured from a step's second."""
+    """Each sequence's length and newest slot, computed by the first layer for all of them.
+
+    They are computed again in each pass through the model. transformers runs a step twice to
+    capture it, and the graph must contain this computation.
+    """
     known: _Decodes | None = _decodes.get(q_offsets)
     if known is None or layer <= known.last_layer:
         lengths = k_offsets.diff()

@@ -1,4 +1,4 @@
-"""What a model family's source says of it: the masks that it reads, and the arguments it means."""
+"""Reads a model family's source, to learn which masks and which keywords its attention uses."""
 
 import ast
 import inspect
@@ -13,10 +13,13 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 _Form = Literal["implicit", "bool", "additive", "refused"]
-"""From least to most wary: a bool mask or None, always a bool mask, the mask of `eager`, none."""
+"""The mask that a family needs, from least to most demanding: a bool mask or None; always a bool
+mask; the additive mask of `eager`; none that attnkit can give.
+"""
 _FORMS: tuple[_Form, ...] = ("implicit", "bool", "additive", "refused")
 
-# Such a model makes up for a missing mask only if the implementation has that very name.
+# A model with this test handles a missing mask only under the name "sdpa", so under ours it must
+# always get one.
 _TESTS_FOR_SDPA = re.compile(r"""_attn_implementation\s*==\s*["']sdpa["']""")
 
 _forms: dict[type, _Form] = {}
@@ -50,7 +53,8 @@ def _form_of(model: Any) -> _Form:
     modules = modules_of(model)
     if any(map(_defines_attention, modules)) and not any(map(_looks_attention_up, modules)):
         return "refused"
-    # Some lack SDPA only for its want of softcap or sinks, and hand any mask on untouched.
+    # Some families refuse SDPA only because it has no softcap or sinks. They pass any mask on to
+    # attention untouched.
     hands_on = model._supports_flash_attn and model._supports_attention_backend
     if not (model._supports_sdpa or hands_on):
         return "additive"

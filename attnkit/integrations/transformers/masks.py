@@ -81,7 +81,8 @@ def _pattern(function: Any, documents: Tensor | None, given: dict[str, Any]) -> 
         if plain and padding is None and not isinstance(q_start, Tensor):
             own = shifted(whole, (kv_start, kv_start), None)
             return Pattern(function=own, causal=causal, q_offset=q_start - kv_start)
-        # That marks a model's own function, and a compiled call could not fall back from it.
+        # `use_vmap` marks a mask function that the model wrote itself. attnkit may be unable to
+        # trace it, and a compiled call could not then fall back to a built mask.
         return None if given.get("use_vmap") else only_function
     starts = int(q_start), int(kv_start)
     if pattern := read_pattern(function, (batch, q_len, kv_len), starts, padding, documents):
@@ -97,7 +98,7 @@ def _can_read(given: dict[str, Any]) -> bool:
 
 
 def _traces(pattern: Pattern, given: dict[str, Any]) -> bool:
-    """A model's own function may do what a kernel cannot, such as a reduction."""
+    """Whether attnkit can trace the function. A model's own may use a reduction, for example."""
     try:
         trace(torch.empty((), device=given.get("device", "cpu")).device, pattern.function, None)
     except InputError:

@@ -19,7 +19,9 @@ from transformers.utils.import_utils import is_tracing
 _KEEPS_ORDER = ("add", "unsqueeze", "view", "expand", "to")
 
 _offsets = WeakIdKeyDictionary()
-"""For the positions that this forward pass has met: the offsets that its masks lack, or None."""
+"""For each `position_ids` of this forward pass: its documents' offsets, or None if there are no
+documents or the mask already keeps them apart.
+"""
 _verdicts: list[bool] = []
 
 
@@ -88,7 +90,7 @@ def _take_verdict() -> bool:
 
 
 def watch_positions(name: str) -> None:
-    """Has the masks of the implementation `name` told of packed documents."""
+    """Wraps transformers so that the mask function of `name` learns of packed documents."""
     stock = masking_utils._preprocess_mask_arguments
     if hasattr(stock, "finds_documents"):
         return

@@ -15,9 +15,10 @@ LONGEST_BUILT = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Pattern:
-    """A mask in linear memory: as a function, and as attnkit's other arguments where they say it.
+    """A mask described in linear memory.
 
-    It has `padding` or `offsets`, never both.
+    It holds the mask as a function and, where they can express it, as attnkit's arguments for
+    causality, windows, padding and packing. It has `padding` or `offsets`, never both.
     """
 
     function: MaskFunction | None = None
@@ -37,7 +38,10 @@ class Pattern:
     _implied: list[Tensor] = field(default_factory=list, init=False, compare=False)
 
     def implies(self, cu_q: Tensor, cu_k: Tensor) -> bool:
-        """Whether a caller's offsets part nothing that ours do not. Only the first layer waits."""
+        """Whether every boundary in a caller's offsets is also one of ours.
+
+        The answer is cached, so only the first layer waits for the GPU.
+        """
         assert self.offsets is not None
         if self._implied and self._implied[0] is cu_q and self._implied[1] is cu_k:
             return True
@@ -48,13 +52,16 @@ class Pattern:
 
     def to(self, device: torch.device) -> "Pattern":
         padding, offsets = (x if x is None else x.to(device) for x in (self.padding, self.offsets))
-        # The tensors that the function captured stay behind.
+        # The function is dropped, since the tensors that it captured are still on the old device.
         return replace(self, padding=padding, offsets=offsets, function=None)
 
 
 def is_long(q_len: int, kv_len: int) -> bool:
-    """Whether to pass a function. A smaller mask tensor needs no kernel of its own, and on a CPU
-    it runs on torch's fused one."""
+    """Whether the mask is large enough to be passed as a function.
+
+    A small one is better built: a tensor needs no kernel compiled for it, and on a CPU it can use
+    torch's fused kernel.
+    """
     return q_len > LONGEST_BUILT and kv_len > LONGEST_BUILT
 
 
@@ -78,7 +85,7 @@ def read_pattern(
     padding: Tensor | None,
     documents: Tensor | None,
 ) -> Pattern | None:
-    """None if no pattern says the same as `function`. It waits for the GPU.
+    """The pattern that equals `function`, or None if there is none. It waits for the GPU.
 
     Args:
         shape: the batch, the queries and the keys.

@@ -10,9 +10,10 @@ _KEY_BOUND_STEP = 256
 
 @dataclass
 class Batch:
-    """vLLM calls this the attention metadata. It reads and sets some fields, so all have its names.
+    """What vLLM calls the attention metadata.
 
-    The tensors are vLLM's own buffers, so a captured graph follows what later steps write to them.
+    The fields have vLLM's names, because it reads and sets some of them. The tensors are vLLM's own
+    buffers, so a captured graph follows what later steps write to them.
     """
 
     query_start_loc: Tensor
@@ -26,7 +27,7 @@ class Batch:
     causal: bool | Tensor = True
     """For all requests, or `(B,)` integers."""
     mm_prefix_range_tensor: Tensor | None = None
-    """`(B,r,2)` inclusive ranges of positions, such as an image's, that see themselves whole."""
+    """`(B,r,2)` inclusive ranges of positions, such as an image's, that are not causal inside."""
     rswa_prefix_lens: Tensor | None = None
     """`(B,)` leading keys that stay visible. Of the others, a query sees the last `rswa_window`."""
     rswa_window: int | None = None

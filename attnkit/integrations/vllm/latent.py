@@ -11,7 +11,8 @@ def store(latent: Tensor, rope: Tensor, cache: Tensor, slots: Tensor, scale: Ten
     slots = slots.flatten()
     latent, rope, pages = latent[: len(slots), None], rope[: len(slots)], cache[:, :, None]
     if rope.shape[-1]:
-        # As a key and a value, the two parts need not be joined first.
+        # The two parts are written as if they were a key and a value, which saves concatenating
+        # them.
         latents, ropes = pages.split([latent.shape[-1], rope.shape[-1]], -1)
         append_kv(latent, rope, latents, ropes, slots, k_scale=scale, v_scale=scale)
     else:

@@ -46,12 +46,15 @@ def write_slots(pages: Tensor, slots: Tensor, rows: Tensor) -> None:
 
 
 def real_scales(scales: Tensor) -> Tensor:
-    """Page scales as float32. Bytes are exponents."""
+    """Page scales as float32. A scale stored as a byte is the exponent of a power of two."""
     return scales.view(torch.float8_e8m0fnu).float() if scales.dtype == torch.uint8 else scales
 
 
 def _fitted_scales(rows: Tensor, groups: int, largest: float) -> Tensor:
-    """What brings each group of channels within `largest`. Several groups get powers of two."""
+    """The scale that brings each group of channels within `largest`.
+
+    With more than one group, the scales are powers of two.
+    """
     peaks: Tensor = rows.unflatten(2, (groups, -1)).abs().amax(3)
     if groups == 1:
         return (peaks / largest).float().clamp(min=_LEAST_SCALE)

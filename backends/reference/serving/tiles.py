@@ -76,7 +76,10 @@ def _exact_tiles(call: PagedCall, spans: Tensor) -> Iterator[Tile]:
 
 
 def _blind_tiles(call: PagedCall, spans: Tensor) -> Iterator[Tile]:
-    """Without reading a length: as many tiles as there could be, each over the whole table."""
+    """Tiles for a GPU, where reading the lengths would wait.
+
+    There are as many as any lengths could need, and each visits the whole block table.
+    """
     batch, device = len(spans), spans.device
     if call.cu_seqlens_q is None:
         size = min(call.max_seqlen_q, _ROWS)

@@ -14,7 +14,8 @@ constexpr int kSlices = SLICES;
 constexpr int kHeadSlice = kHeadWidth / kSlices, kValueSlice = kValueWidth / kSlices;
 DEVICE u32 slice_index() { return kSlices > 1 ? __builtin_amdgcn_workgroup_id_z() : 0; }
 
-// Among many keys, every weight would be denormal.
+// Scales the weights up on a chip that flushes denormals. With many keys, every float16 weight
+// would otherwise be one.
 constexpr float kWeightScale = kFlushes<Input> ? 1 << 12 : 1;
 
 using Fused = FusedQueries<kHeadSlice>;
@@ -24,7 +25,9 @@ constexpr int kLdsBytes = kStreamBytes + (kFused && !kOverlay ? Fused::kLdsBytes
 static_assert(!kOverlay || kLoadPath != LoadPath::kDirect);
 
 struct KeysParams : Backward {
-  u32 copies; // how often `kv_heads`, d_k and d_v count each KV head, each time for a smaller group
+  // A KV head's query heads may be divided among this many copies of it, which `kv_heads`, d_k and
+  // d_v count separately. backward_postprocess.hip adds them up.
+  u32 copies;
   Tensor<Output> d_k, d_v;
   Tensor<float> d_q_sums; // zeroed, and still to be multiplied by `dot_scale` and `factor()`
   Strided<float> d_mask;  // zeroed
@@ -41,7 +44,7 @@ struct Held {
   Product<kBlocks, kValueSlice> d_v;
 };
 
-// The numbers of backward_preprocess.hip for a head's queries, one step's at a time.
+// The row statistics from backward_preprocess.hip, for the queries of the current step.
 class StreamedRowStats {
   static constexpr int kParts = kStreamed / kLines;
 
@@ -97,7 +100,8 @@ DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &he
   const auto q = p.q.rows<kHeadDim>(work.queries, head);
   const auto d_out = p.d_out.rows<kValueDim>(work.queries, head);
   const Scoring scoring(p, work, head);
-  // Whether dQ's barrier comes within dK. It then also frees the tiles, so dK must have read them.
+  // Whether the barrier before the dQ product is placed inside the dK product. That barrier also
+  // lets the streamed tiles be overwritten, so dK must have finished its LDS reads by then.
   constexpr bool kSharesEarly = kFused && !kOverlay && !kFloat32;
   const float mask_factor = kMaskGrad ? scoring.mask_scale() * p.factor() : 0.0f;
 
@@ -110,7 +114,9 @@ DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &he
   Step step = tiles.next();
   streams.start(tile_at(q, step), tile_at(d_out, step));
   stats.load(step);
-  wait_for_global<0>(); // the loop's count expects atomics, which its first round lacks
+  // The loop's wait allows for the previous step's atomics. The first step has none, so wait for
+  // everything here.
+  wait_for_global<0>();
   for (Step next; tiles.is_valid(step); step = next) {
     next = tiles.next();
     if (kLoadPath != LoadPath::kDirect && (!kFused || kOverlay))
@@ -120,9 +126,10 @@ DEVICE void visit_head(const KeysParams &p, const Keys &work, int head, Held &he
             tile_at(q, step), tile_at(d_out, step));
     barrier();
 
-    // The schedule: beside q . k go the next tiles' loads and then the last step's atomics, beside
-    // d_out . v the weights, beside dV the scores' gradients, and beside dK the next step's row
-    // statistics. Each product also starts the next one's reads.
+    // The schedule, as the work that is interleaved with each product's MFMAs. Q K^T: the next
+    // tiles' loads, then the previous step's atomics. dO V^T: the weights. dV: the scores'
+    // gradients. dK: the next step's row statistics. Each product also starts the next one's LDS
+    // reads.
     FirstRows<ValueTile> first_rows;
     const Scores dots =
         gemm_nt<kFloat32>(held.k, q_tile, FirstRows(q_tile), [&](Stage stage, const Scores &) {

@@ -16,8 +16,9 @@ struct PreprocessParams {
   float *shift;             // turns a score into the base-2 logarithm of its weight
   float *large_lse;         // 0 unless the LSE is large. Then this is the LSE, and `shift` is 0
   float *delta;             // the weighted mean of the weights' gradients, less d_lse
-  bool mean_comes_later;    // from backward_queries.hip, so that `delta` is only -d_lse
-  Quad *d_q_sums;           // to be cleared for the fused form, or null
+  // Whether backward_queries.hip will compute that mean, so that `delta` is only -d_lse here.
+  bool mean_comes_later;
+  Quad *d_q_sums; // to be cleared for the fused form, or null
   u64 count;
   u32 heads, length, head_dim, value_dim;
 
@@ -51,7 +52,8 @@ KERNEL(kThreads, 1) attnkit_backward_preprocess(const PreprocessParams p) {
     }
     UNROLL for (int i = 0; i < 8; i++) { dot += float(a[i]) * float(b[i]); }
   }
-  // Weights that come from a large LSE need not add up to 1, so they give no mean.
+  // Weights that are recomputed from a large LSE may not add up to 1, so such a row keeps the mean
+  // that its output gives.
   dot = line_sum(p.mean_comes_later && !large ? 0.0f : dot);
   if (wanted >= p.count)
     return;

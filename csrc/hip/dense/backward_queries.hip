@@ -1,7 +1,8 @@
 // The queries' gradient in the split backward pass. Like the forward pass, it holds the queries.
-// With kDeltas it gives a number for each row instead: its delta plus its mean weight gradient,
-// if there is an `exact_delta`, and its shift less its `lse_remainder`, if there is an
-// `exact_shift`.
+//
+// With kDeltas it computes no gradient, and refines the row statistics instead. If `exact_delta` is
+// given, it gets each row's delta plus the weighted mean of its weights' gradients. If
+// `exact_shift` is given, it gets each row's shift less its `lse_remainder`.
 #include "hip/dense/gradients.h"
 #include "hip/dense/held.h"
 #include "hip/matmul.h"
@@ -23,7 +24,7 @@ template <class T> DEVICE Buffer row_stats(const Tensor<T> &stats, const Queries
   return stats.template rows<1>(work.queries, work.head).window(work.first, kHeld).buffer;
 }
 
-// The numbers of backward_preprocess.hip for the held queries.
+// The row statistics from backward_preprocess.hip, for the held queries.
 struct HeldRowStats {
   Vector<float, kBlocks> shifts, large_lses, deltas;
 

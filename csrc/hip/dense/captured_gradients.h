@@ -1,7 +1,7 @@
 // Adds up the gradients of the tensors that a score function captured.
 //
-// A clamped table or a slope has most pairs on one entry. So a lane sums what it has for an entry
-// until the entry changes, and only then adds to memory.
+// With a clamped bias table or a slope for each head, most pairs add to the same entry. So a lane
+// keeps a running sum while the entry stays the same, and does an atomic add only when it changes.
 #pragma once
 #include "hip/dense/variant.h"
 

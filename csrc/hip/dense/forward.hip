@@ -20,8 +20,9 @@ struct ForwardParams : Attention {
 };
 
 constexpr bool kPlain = Scoring<Side::kQueries>::kPlain;
-// Whether P V's first operands are made beside Q K. That needs the second buffers in LDS and some
-// registers, and is wasted whenever a maximum moves, as FP8's often does.
+// Whether the first weights are computed during Q K^T, against the old maxima. That needs the
+// second buffers in LDS and some registers. The work is wasted whenever a maximum moves, which is
+// often with FP8.
 constexpr bool kEarly = kPlain && sizeof(Input) == 2 && !kSkip && kLoadPath == LoadPath::kDirect;
 
 using Queries = Work<Side::kQueries>;
@@ -93,8 +94,9 @@ DEVICE bool attend(const ForwardParams &p, const Queries &work, LdsPointer lds) 
     const auto drop = [&](int block, int part, Quad x) {
       return scoring.drop(step, block, part, x);
     };
-    // The schedule: beside Q K go the next keys' loads and the search for the maxima of the dot
-    // products. Beside P V go the remaining weights and the next values' loads.
+    // The schedule, as the work that is interleaved with each product's MFMAs. Q K^T: the next
+    // keys' loads, and the search for each row's maximum. P V: the remaining weights, and the next
+    // values' loads.
     Softmax::TileState<kStreamed, kEarly> state;
     ValueTile v_tile(lds);
     ValueTile::Columns first_values;

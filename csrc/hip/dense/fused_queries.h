@@ -79,7 +79,8 @@ private:
     return within < kWidth && channel < kHeadDim ? channel * sizeof(T) : Buffer::kOutside;
   }
 
-  // Undoes the order of `set_operand`. It only moves bits, so it may be applied to parts of a sum.
+  // The query at a place in an operand, which undoes the order of `set_operand`. It only permutes
+  // bits, so terms with no bits in common may be mapped separately and then added.
   DEVICE static u32 query_at(u32 place) {
     return (place & ~28) | (place & 24) / 2 | (place & 4) * 4;
   }

@@ -28,8 +28,9 @@ struct Backward : Attention {
   }
 };
 
-// For the rows that have a large LSE, subtracts it from the scores as the forward pass rounded
-// them. Another backend's may have rounded differently, so the difference is held to 0 at most.
+// In rows with a large LSE, rounds each score as the forward pass did and subtracts the LSE from
+// it. Another backend's forward pass may have rounded differently, so the difference is capped at
+// 0.
 template <class RowStats>
 DEVICE void subtract_large_lse(Scores &s, Units units, const RowStats &stats) {
   for_each_quad([&](int block, int part) {
@@ -41,10 +42,10 @@ DEVICE void subtract_large_lse(Scores &s, Units units, const RowStats &stats) {
   });
 }
 
-// From one step's q . k and d_out . v to the weights and the gradients of the scores, a part at a
-// time, so that the work can go beside MFMAs. `RowStats` has the numbers of
-// backward_preprocess.hip: `shift`, `delta` and `large_lse` map (block, part) to a Quad, and
-// `has_large_lse` holds for the whole wave.
+// Turns one step's q . k and d_out . v into the weights and the gradients of the scores. It works
+// on one part at a time, so that it can be interleaved with MFMAs. `RowStats` holds the row
+// statistics from backward_preprocess.hip: `shift`, `delta` and `large_lse` map (block, part) to a
+// Quad, and `has_large_lse` answers for the whole wave.
 template <Side kHeldSide, class RowStats> class Derivative {
 public:
   DEVICE Derivative(const Backward &p, const Scoring<kHeldSide> &scoring, const RowStats &stats,
@@ -64,10 +65,10 @@ public:
     return kept_[block][part] = scoring_.drop(step_, block, part, x);
   }
 
-  // After that: all the weights.
+  // The weights before dropout. Call it after `exponentiate`.
   DEVICE Quad weights(int block, int part) const { return weights_[block][part]; }
 
-  // And the gradient of the scores, which is also that of a bias, from d_out . v.
+  // The gradient of the scores, from d_out . v. It is also the gradient of a bias.
   DEVICE Quad of_scores(int block, int part, Quad d_weights) const {
     const Quad weights = weights_[block][part], delta = stats_.delta(block, part);
     if constexpr (kDropout)
@@ -75,7 +76,7 @@ public:
     return weights * (d_weights - delta);
   }
 
-  // And from that the gradient of q . k, over `dot_scale`.
+  // The gradient of q . k divided by `dot_scale`, from the gradient of the scores.
   DEVICE Quad of_dots(int block, int part, Quad d_scores) const {
     const Quad capped = capped_[block][part];
     if constexpr (Hook::kHasSlope) {
@@ -88,8 +89,8 @@ public:
     return kSoftcap ? d_scores * (1.0f - capped * capped) : d_scores;
   }
 
-  // Also from that, calls `add(n, block, address, amount)` for each pair and each of the score
-  // function's `kGradients`.
+  // The gradients of the captured tensors, from that of the scores. It calls `add(n, block,
+  // address, amount)` for each pair and each of the score function's `kGradients`.
   template <class Add> DEVICE void of_captured(const Scores &d_scores, Add add) const {
     for_each_score([&](int block, int part, int entry) {
       const float score = scoring_.scaled(capped_[block][part][entry]);

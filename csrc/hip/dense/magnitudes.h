@@ -8,7 +8,7 @@
 
 namespace attnkit {
 
-// Of some rows of a tensor, less entries that are not finite. measure.hip fills it in.
+// The sizes of the finite entries in some rows of a tensor. measure.hip fills it in.
 struct Magnitudes {
   float max_norm;           // the largest 2-norm of a row; for bfloat16, the largest entry
   float denormals, nonzero; // counts of entries
@@ -46,7 +46,9 @@ struct Measurements {
       const auto size = [&](Measured x) { return max_norm(x) ? lesser(max_norm(x), 1.0f) : 1.0f; };
       return size(kDOut) * size(kV) * lesser(size(kQ), size(kK)) < 0x1p-80f;
     }
-    // Normal entries with a deviation of 0.012 have the first share, and of 0.1 the second.
+    // The largest share of denormals that is accepted in q or k: fewer if the other one is large.
+    // Normally distributed entries have a share of 2^-8 at a standard deviation of 0.012, and of
+    // 2^-11 at 0.1.
     const auto most = [&](Measured partner) {
       return fast_abs(dot_scale) * max_norm(partner) > 16 ? 0x1p-11f : 0x1p-8f;
     };

@@ -20,8 +20,9 @@ constexpr int kCellLog2 = 6, kCell = 1 << kCellLog2;
 constexpr u32 kCellShows = 1;  // a key is visible
 constexpr u32 kCellAlters = 2; // a key is hidden or has a bias
 
-// Packed sequences lie along the diagonal of one table, whose stride from one to the next is 1:
-// that keeps apart two that end and start in the same cell. Other sequences start at token 0.
+// A sequence's first cell. Packed sequences share one table and lie along its diagonal. Each is
+// shifted by one more cell (the table's sequence stride is 1), so that a sequence never shares a
+// cell with the one before it. Sequences that are not packed start at token 0.
 template <class T>
 DEVICE T *first_cell(const Strided<T> &cells, int sequence, int head, u32 q_start, u32 k_start,
                      int cell_log2) {

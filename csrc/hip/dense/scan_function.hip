@@ -46,7 +46,8 @@ DEVICE u32 evaluate_cell(const Captured &captured, const Slice &slice, Range row
         shows |= visible;
         hides |= in_band && !visible;
       }
-      // A function with indices is evaluated to the end, so that a bad one is always reported.
+      // A function that indexes a tensor gets no early exit, so that a bad index is always
+      // reported.
       if (!Hook::kChecksMask && ballot(shows) && ballot(hides))
         return kCellShows | kCellAlters;
     }

@@ -8,7 +8,8 @@ namespace attnkit {
 
 template <Side kHeldSide> class Scoring {
   static constexpr bool kHoldsKeys = kHeldSide == Side::kKeys;
-  // In these kernels, unpinned scores take some 30 more registers across the mask's branch.
+  // Whether the scores go through `pinned`. Without it, these variants need about 30 more registers
+  // across the branch that applies the mask.
   static constexpr bool kPinsScores = kHygon ? kHasCells : kMask && !kScaleFirst;
   static constexpr bool kTracksSlope = kForward && kFlushes<Input> && Hook::kHasSlope;
 
@@ -35,7 +36,7 @@ public:
   DEVICE float mask_scale() const { return mask_scale_; }
 
   DEVICE const Captured &captured() const { return captured_; }
-  // Of the scores so far, with kFlushes in the forward pass.
+  // The score function's steepest slope so far. Only a forward pass with kFlushes tracks it.
   DEVICE float largest_slope() const { return kTracksSlope ? line_max(largest_slope_) : 1.0f; }
 
   // The query and the key of each entry of `Scores`. Held lines past the end repeat the last.
@@ -62,7 +63,8 @@ public:
     });
   }
 
-  // All that follows `cap`. A hidden pair ends as -inf, whatever it was.
+  // Applies the biases, the score function and the masks, after `cap`. A hidden pair ends as -inf,
+  // whatever it was.
   DEVICE void bias_and_hide(Scores &s, Step step) const {
     for_each_score([&](int block, int part, int entry) {
       const float score = scaled(s[block][part][entry]);

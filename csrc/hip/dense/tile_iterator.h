@@ -1,4 +1,5 @@
-// The streamed tiles that the held lines meet: those in the band, less those that a mask empties.
+// Iterates over the streamed tiles that a workgroup must visit: those that causality and the window
+// allow, except those that a mask hides wholly.
 #pragma once
 #include "hip/dense/work.h"
 
@@ -32,7 +33,7 @@ public:
                       u32 splits = 1) {
     range_ = kHoldsKeys ? work.band.template row_tiles<kStreamed>(work.first, kHeld)
                         : work.band.template key_tiles<kStreamed>(work.first, kHeld);
-    // Keys past the end would reach the queries' gradient.
+    // Held keys past the sequence's end must be hidden, or they would add to the queries' gradient.
     if (kHoldsKeys && work.first + kHeld > work.held_length())
       range_.full_end = 0;
     if (splits > 1) {

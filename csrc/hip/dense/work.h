@@ -46,7 +46,7 @@ template <Side kHeldSide> struct Work {
   DEVICE int held_length() const { return kHoldsKeys ? keys.length : queries.length; }
   DEVICE int streamed_length() const { return kHoldsKeys ? queries.length : keys.length; }
 
-  // `x`, for a number that is to be stored or to multiply a result.
+  // `x`, or NaN if the offsets are bad. Every result is passed through this or multiplied by it.
   DEVICE float unless_faulty(float x) const { return faulty ? not_a_number() : x; }
 
   DEVICE Work(const Attention &p, u32 any_head, int rank, bool bad_offsets)
@@ -83,7 +83,8 @@ template <Side kHeldSide> struct Work {
 
 // Calls `body` with this workgroup's work: one tile, or on the paired schedule up to two.
 template <Side kHeldSide, class Body> DEVICE void for_each_work(const Attention &p, Body body) {
-  // Consecutive workgroups go to different chiplets, so pairs too take turns by head.
+  // The hardware sends consecutive workgroups to different chiplets. So on the paired schedule too
+  // the head varies fastest, which keeps one head's tiles on one chiplet.
   TileOrder order = p.order;
   order.tiles = kPaired ? ceil_div(order.tiles, 2) : order.tiles;
   if (workgroup_index() >= u32(order.count()))

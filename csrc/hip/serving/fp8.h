@@ -36,7 +36,7 @@ private:
   using Signed = Vector<short, 2>;
   using Unsigned = Vector<u16, 2>;
 
-  // Nothing is lost, as every FP8 value is one of either 16-bit type.
+  // Truncation is exact here, since float16 and bfloat16 can each hold every FP8 value.
   template <class T> DEVICE static u32 truncate(Floats x) {
     if constexpr (kSame<T, f16>)
       return bits_as<u32>(__builtin_amdgcn_cvt_pkrtz(x[0], x[1]));
@@ -54,11 +54,14 @@ private:
       const u32 moved = bits_as<u32>(bits_as<Signed>(pair) >> 1) & ~(kSigns / 2);
       number = bits_as<u32>(bits_as<Halves>(moved) * f16(kUnsignedZero ? 128 : 256));
     } else {
-      // Half of the float16 with these bits, whose top exponent holds numbers too.
+      // e5m2fnuz has an exponent bias one larger than float16's, so the value is half of the
+      // float16 with the same bits. It is halved on the bits, because the top exponent holds
+      // ordinary numbers in this format.
       const Signed size = bits_as<Signed>(pair & kSizes);
       number = bits_as<u32>(__builtin_elementwise_max(size - 0x400, size >> 1)) | (pair & kSigns);
     }
-    // Saturation makes this 1 in a half that is NaN and else 0, with no comparison of each half.
+    // `from_nan` is 0 exactly in a half that is NaN. The saturating subtraction turns that into a
+    // mask of ones, without a comparison for each half.
     const Unsigned from_nan = bits_as<Unsigned>(kUnsignedZero ? pair ^ kSigns : ~pair & kSizes);
     const Unsigned nan = -__builtin_elementwise_sub_sat(Unsigned(1), from_nan);
     return bits_as<Halves>(number | bits_as<u32>(nan));

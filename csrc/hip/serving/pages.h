@@ -1,9 +1,9 @@
 // Brings tiles of keys from their pages, through registers, into LDS.
 //
-// Every row has its own address, so any page size works and a tile may start anywhere. Rows past
-// the last key repeat it, a key that a mask function hides from all repeats a visible one, and
-// channels past a row's end repeat its last ones: nothing unused is ever read, and so its NaNs do
-// no harm.
+// Every row has its own address, so any page size works and a tile may start anywhere. Memory that
+// holds no visible key may contain NaN, so it is never read. Instead, rows past the last key repeat
+// that key, a key that the mask function hides from all queries repeats a visible one, and channels
+// past a row's end repeat its last ones.
 #pragma once
 #include "hip/serving/visible_tiles.h"
 
@@ -17,7 +17,8 @@ constexpr int kPassRows = kThreads / kRowLanes, kPasses = kKeys / kPassRows;
 
 DEVICE u32 row_in_pass() {
   const u32 row = thread_index() / kRowLanes;
-  // Of an FP8 tile, LDS takes two rows' strips at once. Rows r and r + 4 have them in other banks.
+  // With an FP8 tile, one LDS cycle writes the strips of two rows. Rows r and r + 4 lie in
+  // different banks, so adjacent lanes are given those.
   return sizeof(Input) == 1 ? (row & ~7) | (row >> 1 & 3) | (row & 1) * 4 : row;
 }
 
@@ -33,8 +34,9 @@ DEVICE float scale_value(u32 stored) {
   return bits_as<float>(stored == 0xff ? ~0u : greater(stored << 23, 1u << 22));
 }
 
-// This thread's share of a tile of one pool, on its way. The pool has kDim channels of `From`, and
-// the tile kTileDim. With kScaled they are multiplied by the scales that lie beside them.
+// This thread's share of a tile of one pool, in registers between the load and the store to LDS.
+// The pool has kDim channels of type `From`, and the tile has kTileDim. With kScaled, the values
+// are multiplied by the scales that are stored with them.
 template <int kDim, class From, bool kScaled, int kTileDim = kDim> class StagedTile {
   using Tile = PoolTile<kTileDim>;
   static constexpr int kStrips = kWidth<kDim> / kStrip;
@@ -139,7 +141,8 @@ DEVICE bool has_bad_page(const Paged &p, const Work &work, LdsPointer lds) {
   return report_bad_page(p, work, bad, lds);
 }
 
-// With prefetch, the page numbers run two tiles ahead of the arithmetic and the data one.
+// With prefetch, page numbers are loaded two tiles ahead of the arithmetic, and keys one tile
+// ahead.
 class PageStream {
 public:
   struct Tiles {
@@ -147,8 +150,9 @@ public:
     ValueTile values;
   };
 
-  // The workgroup must have at least one key. With a mask function that is in `first`, which came
-  // from `visible`, and the pool must have a page. Without one, no page may be bad.
+  // The workgroup must have at least one key. With a mask function, `first` is the first step that
+  // `visible` gave and must hold such a key, and the pool must not be empty. Without a mask
+  // function, the caller must have checked all the page numbers.
   DEVICE PageStream(const Cache &cache, const Work &work, VisibleTiles &visible, Step first,
                     LdsPointer lds)
       : cache_(cache), work_(work), visible_(visible),

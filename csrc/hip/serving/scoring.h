@@ -24,7 +24,7 @@ public:
 
   DEVICE Units units() const { return Units::of<kScaleFirst>(scale_); }
 
-  // The most that a score so far has changed by for each unit of its dot product.
+  // The largest slope so far of a score with respect to its dot product.
   DEVICE float dot_scale() const {
     const float scale = kSoftcap ? scale_.inner * scale_.outer : scale_.outer;
     return kTracksSlope ? scale * line_max(largest_slope_) : scale;

@@ -65,12 +65,13 @@ private:
     hides_ = ballot(hides);
   }
 
-  // Each lane takes a key. The last token and then the first often see all between them.
+  // Each lane takes a key. The last token is tried first and then the first token, because those
+  // two together often see every key, which ends the loop early.
   DEVICE u64 evaluate_tile(int first, u64 present) const {
     const int lane = pinned(lane_index()), key = first + lane;
     const int tokens = last_token() + 1 - first_token();
     u64 seen = 0;
-    // A function with indices is evaluated to the end, so that a bad one is always reported.
+    // A function that indexes a tensor gets no early exit, so that a bad index is always reported.
     _Pragma("nounroll") for (int n = 0; n < tokens && (Hook::kChecksMask || seen != present); n++) {
       const int token = n ? first_token() + n - 1 : last_token();
       const Keys band = work_.seen_by(p_, token);

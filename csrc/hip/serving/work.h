@@ -62,8 +62,9 @@ struct Work {
   Keys common;       // to all rows
   bool faulty;       // an index is bad, so there are no keys and the results are NaN
 
-  // Consecutive workgroups go to different chiplets. Those of one KV head meet on the same one,
-  // and the splits come last because short sequences leave the later ones idle.
+  // The hardware sends consecutive workgroups to different chiplets. The KV head varies fastest, so
+  // that one head's workgroups share a chiplet and its cache. The split varies slowest, because
+  // short sequences leave the later splits idle.
   DEVICE explicit Work(const Paged &p) {
     const u32 rest = workgroup_index() / p.kv_heads;
     kv_head = workgroup_index() % p.kv_heads;
@@ -88,8 +89,9 @@ struct Work {
     return {int(line / kGroup), int(kv_head * kGroup + line % kGroup), line == wanted};
   }
 
-  // The window and every range that counts hold the token's own position, so together they are one
-  // interval, and both of its ends only grow from token to token.
+  // The keys that a token sees. Its window and each prefix range that applies to it contain the
+  // token's own position, so their union is one interval. Neither end of that interval ever falls
+  // from one token to the next.
   DEVICE Keys seen_by(const Paged &p, int token) const {
     const int position = token + offset();
     int first = position - p.left, last = position + p.right;
