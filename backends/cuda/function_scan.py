@@ -13,7 +13,7 @@ from attnkit.functions import cpp
 from attnkit.runtime import Recorder
 from attnkit.runtime.parameters import Parameter, Pointer, Struct, pointer
 
-_SLICES = Struct("FunctionScanShape", "heads:i own_tiles:i")
+_SLICES = Struct("FunctionScanShape", "heads:i blocks:i extra_blocks:i lines:i")
 _THREADS = 512
 # The bits of mixed tiles spare each head an evaluation. These keep their memory linear.
 _MOST_BITS_PER_LINE, _MOST_BITS_BYTES = 32, 2**27
@@ -28,6 +28,7 @@ class FunctionScan:
         assert traced.visible is not None
         self._own, self._streamed, self._owns_keys = own, streamed, owns_keys
         self._reads = traced.visible.reads
+        self._keeps_first_keys = owns_keys and "varlen" not in problem.features
         tile = (streamed, own) if owns_keys else (own, streamed)
         program = Program(
             path="cuda/function_scan.cu",
@@ -54,24 +55,28 @@ class FunctionScan:
         by_batch, by_head = "batch" in self._reads, "head" in self._reads
         batch, heads = batch if by_batch else 1, heads if by_head else 1
         own_tiles, tiles = tile_count(call, own, self._own), -(-streamed // self._streamed)
-        lines, states = batch * heads * own_tiles, -(-tiles // STATES_TILES)
+        slices, states = batch * heads, -(-tiles // STATES_TILES)
         each = bits_bytes(self._own, self._streamed)
-        bits = min(tiles, _MOST_BITS_PER_LINE, _MOST_BITS_BYTES // each // lines)
+        bits = min(tiles, _MOST_BITS_PER_LINE, _MOST_BITS_BYTES // each // (slices * own_tiles))
+        # The bits of the first keys take the room of so many lines before each slice.
+        spare = -(-tiles // bits) if self._keeps_first_keys and bits else 0
+        extra_blocks = states - 1 if self._keeps_first_keys else 0
+        lines, blocks = spare + own_tiles, extra_blocks + own_tiles
         layout = MASK_TILES.pack(
-            steps.scratch(lines * states * STATES_BYTES),
-            steps.scratch(lines * bits * each),
-            *(heads * own_tiles * by_batch, own_tiles * by_head, 1, 1),
+            steps.scratch((slices * lines - spare) * states * STATES_BYTES),
+            steps.scratch(slices * lines * bits * each).plus(spare * bits * each),
+            *(heads * lines * by_batch, lines * by_head, 1, 1),
             states,
             bits,
         )
         self.function.launch(
             steps,
-            lines,
+            slices * blocks,
             _THREADS,
             pack_shape(steps, call),
             pack_captured(steps, call.functions, faults),
             layout,
-            _SLICES.pack(heads, own_tiles),
+            _SLICES.pack(heads, blocks, extra_blocks, lines),
             pointer(counter),
         )
         return layout

@@ -73,8 +73,9 @@ struct alignas(16) TileStates {
 // but for `streamed_stride`, which is 1. A broadcast axis has stride 0.
 //
 // A tensor has room for every tile's bits. A function has it for the last few mixed tiles of each
-// line, and is evaluated again for the others. Without `states`, a mask tensor was too small to
-// be worth a scan.
+// line, and is evaluated again for the others. Many masks let every row see the first few keys, so
+// a line that owns those has room for all its bits, just before its own place and in reverse.
+// Without `states`, a mask tensor was too small to be worth a scan.
 struct MaskTiles {
   TileStates *states;
   void *bits;

@@ -1,6 +1,7 @@
 // Sorts a mask function's tiles into empty, full and mixed, for the kernel whose tiles Config
 // gives. A block takes one line of the layout. Bounds settle most tiles, and the others are
-// evaluated.
+// evaluated. The line of the first keys may be mixed throughout, so it has a block for each group
+// of 32 tiles.
 #include "cuda/slots.cuh"
 
 namespace attnkit {
@@ -10,7 +11,9 @@ constexpr int kOwn = Config::kOwnRows, kStreamed = Config::kStreamedRows;
 
 // A broadcast axis has one slice.
 struct FunctionScanShape {
-  int heads, own_tiles;
+  int heads;
+  int blocks, extra_blocks; // of a slice: all, and those that share its first line with another
+  int lines;                // from one slice to the next
 };
 
 template <class T> DEVICE T from_lane_across(const T &own, int lane_bits) {
@@ -80,21 +83,25 @@ extern "C" __global__ __launch_bounds__(kThreads) void attnkit_function_scan(
   // The next kernel's `Schedule::counter` would otherwise take a launch to clear.
   if (counter && blockIdx.x == 0 && threadIdx.x == 0)
     *counter = 0;
-  const u32 slice = blockIdx.x / slices.own_tiles;
+  const u32 slice = blockIdx.x / slices.blocks;
+  const int block = blockIdx.x % slices.blocks, own_tile = greater(block - slices.extra_blocks, 0);
   Work work;
   if ((Config::kPacked && has_bad_offsets(shape, nullptr)) ||
-      !locate(shape, slice / slices.heads, slice % slices.heads, blockIdx.x % slices.own_tiles,
-              kOwn, work))
+      !locate(shape, slice / slices.heads, slice % slices.heads, own_tile, kOwn, work))
     return;
   const TileRange range = work.streamed_tiles<kOwn, kStreamed>();
   if (!range.count())
     return;
   const auto own = extremes<Config::kOwnsKeys>(captured, work, work.first / kOwn);
-  auto *const bits = static_cast<MaskWord<kStreamed> *>(tiles.bits) +
-                     i64(blockIdx.x) * tiles.bits_per_line * kOwn * 4;
+  const i64 line = i64(slice) * slices.lines + own_tile;
+  auto *const bits =
+      static_cast<MaskWord<kStreamed> *>(tiles.bits) + line * tiles.bits_per_line * kOwn * 4;
+  const bool is_shared = work.owns_first_keys();
+  const int first_group = greater(range.begin / 32, is_shared ? block : 0);
+  const int last_group = lesser((range.end - 1) / 32, is_shared ? block : range.end);
   int mixed = 0;
   // From the last tile to the first, which is how the next kernel counts the mixed ones.
-  for (int group = (range.end - 1) / 32; group >= range.begin / 32; --group) {
+  for (int group = last_group; group >= first_group; --group) {
     const int tile = group * 32 + threadIdx.x / kLanesPerTile;
     const auto streamed = extremes<!Config::kOwnsKeys>(captured, work, tile);
     const TileBounds bounds = bounds_of(captured, pair_at(work, work.head, 0, 0), own, streamed);
@@ -107,14 +114,16 @@ extern "C" __global__ __launch_bounds__(kThreads) void attnkit_function_scan(
     for (u32 open = found.holes; open;) {
       const int place = 31 - __clz(open);
       open ^= 1u << place;
-      const int state = evaluate(captured, work, (group * 32 + place) * kStreamed,
-                                 mixed < tiles.bits_per_line ? bits + mixed * kOwn * 4 : nullptr);
+      const int mixed_tile = group * 32 + place;
+      const bool has_room = (is_shared ? 0 : mixed) < tiles.bits_per_line;
+      auto *const room = bits + i64(is_shared ? -1 - mixed_tile : mixed) * kOwn * 4;
+      const int state = evaluate(captured, work, mixed_tile * kStreamed, has_room ? room : nullptr);
       found.visible ^= u32(!state) << place;
       found.holes ^= u32(!(state & kHoles)) << place;
       mixed += bool(state & kHoles);
     }
     if (threadIdx.x == 0)
-      tiles.states[i64(blockIdx.x) * tiles.states_per_line + group] = found;
+      tiles.states[line * tiles.states_per_line + group] = found;
   }
 }
 

@@ -62,7 +62,8 @@ DEVICE void for_each_work(const Shape &shape, const Schedule &schedule, Visit vi
 // The steps of one query head, last tile first: for a causal row that is its diagonal.
 class Steps {
 public:
-  DEVICE Steps(const Work &work, const MaskTiles &mask, int head) : mask_(mask), head_(head) {
+  DEVICE Steps(const Work &work, const MaskTiles &mask, int head)
+      : mask_(mask), head_(head), first_keys_(Hook::kMask && work.owns_first_keys()) {
     constexpr int kOwn = Config::kOwnRows;
     range_ = work.streamed_tiles<kOwn, Config::kStreamedRows>();
     // Absent keys would reach dQ, and absent rows would index past a float mask.
@@ -129,11 +130,11 @@ private:
       return {tile * Config::kStreamedRows, edge_flag(tile) | kHoles | kBiased | kNoBits, head_};
     const TileStates &group = states(tile / 32);
     const bool has_holes = group.holes >> tile % 32 & 1;
-    const int place = Hook::kMask ? mixed : tile * mask_.streamed_stride;
+    const int place = first_keys_ ? -1 - tile : Hook::kMask ? mixed : tile * mask_.streamed_stride;
     int flags = edge_flag(tile) | (has_holes ? kHoles : 0);
     if (Config::kFloatMask && group.biased >> tile % 32 & 1)
       flags |= kBiased;
-    if (Hook::kMask && has_holes && mixed++ >= mask_.bits_per_line)
+    if (Hook::kMask && has_holes && (first_keys_ ? 0 : mixed++) >= mask_.bits_per_line)
       flags |= kNoBits;
     return {tile * Config::kStreamedRows, flags, head_, line_ * mask_.bits_per_line + place};
   }
@@ -141,6 +142,7 @@ private:
   const MaskTiles &mask_;
   TileRange range_;
   int head_, line_;
+  bool first_keys_;
 };
 
 // Starts copying rows from `first` on of a sequence. Rows past its end arrive as zeros: a packed

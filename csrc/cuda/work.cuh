@@ -19,6 +19,9 @@ struct Work {
   DEVICE int own_start() const { return Config::kOwnsKeys ? k_start : q_start; }
   DEVICE int own_length() const { return Config::kOwnsKeys ? band.kv_len : band.q_len; }
 
+  // Whether a mask function's scan keeps the bits of all its tiles: see `MaskTiles`.
+  DEVICE bool owns_first_keys() const { return Config::kOwnsKeys && !Config::kPacked && !first; }
+
   // Those that hold a pair in the band.
   template <int kOwn, int kStreamed> DEVICE TileRange streamed_tiles() const {
     return Config::kOwnsKeys ? band.row_tiles<kStreamed>(first, kOwn)

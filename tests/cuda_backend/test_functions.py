@@ -51,6 +51,18 @@ def test_mixed_tiles_beyond_the_room_for_bits(place, monkeypatch):
     check_call(q, k, v, mask=lambda b, h, i, j: (i * 3 + j) % 5 > 1, backend="cuda")
 
 
+@pytest.mark.parametrize("most_bytes", [0, 2**27])
+def test_first_keys_that_every_row_sees_in_part(place, monkeypatch, most_bytes):
+    def mask(b, h, i, j):
+        return (j < 5 + h + i % 3) | (i // 32 == j)
+
+    monkeypatch.setattr(function_scan, "_MOST_BITS_BYTES", most_bytes)
+    knobs = {"block_m": 32, "block_n": 64}
+    # Over 32 tiles of rows. The lengths differ so that no call is remembered.
+    q, k, v = inputs(place, 1100 + bool(most_bytes), 70)
+    check_call(q, k, v, mask=mask, backend="cuda", knobs=knobs)
+
+
 def test_empty_tiles_of_a_long_line_are_never_loaded(place):
     def mask(b, h, i, j):
         return (j < 70) | (j // 64 == 1100) | (i - j < 9)
