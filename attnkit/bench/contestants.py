@@ -11,6 +11,7 @@ PEERS = {
     "cudnn": "cuDNN",
     "fa2": "FA2",
     "fa3": "FA3",
+    "flash-attn-4": "FA4",
     "vllm-fa3": "vLLM's FA3",
     "vllm-fa3-unsplit": "vLLM's FA3, unsplit",
     "flashmla": "FlashMLA",

@@ -119,7 +119,7 @@ class Decode(Workload):
                 return Decode(self.batch, sum(lengths) // self.batch).prepare(device)("attnkit")
             if self.fp8 or self.longest or name not in ("fa3", "torch", *peers.SDPA_KERNELS):
                 raise DeclinedError("does not run this row")
-            attend = peers.fa3(num_splits=0) if name == "fa3" else peers.sdpa(name)
+            attend = peers.flash(name, num_splits=0) if name == "fa3" else peers.sdpa(name)
             qkv = q.transpose(1, 2), pages.contiguous(k), pages.contiguous(v)
             return pages.entry(lambda: attend(*qkv).transpose(1, 2), exact, work, "contiguous")
 

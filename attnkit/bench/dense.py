@@ -1,5 +1,6 @@
 """Rows that call `attention`: forward or a training step, with masks and score features."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -57,6 +58,7 @@ class Dense(Workload):
     alibi: bool = False
     dtype: str = "bfloat16"
     train: bool = False
+    deterministic: bool = False
 
     @property
     def label(self) -> str:
@@ -70,6 +72,7 @@ class Dense(Workload):
             self.alibi and "alibi",
             self.dtype != "bfloat16" and self.dtype,
             self.train and "train",
+            self.deterministic and "deterministic",
         ]
         return ", ".join(word for word in words if isinstance(word, str))
 
@@ -200,6 +203,7 @@ class DenseInputs:
             "window": (shape.window - 1, 0) if shape.window else None,
             "softcap": shape.softcap,
             "alibi_slopes": self.slopes,
+            "deterministic": shape.deterministic or None,
         }
         given = {option: value for option, value in options.items() if value is not None}
         return given | call_options(name)
@@ -210,10 +214,7 @@ class DenseInputs:
             return DenseInputs(replace(shape, dtype="bfloat16"), self.device).entry(OWN_KERNELS)
         attend: peers.Attend
         if is_ours(name):
-            options = self.options(name)
-            attend = partial(attnkit.attention, **options)
-            ops = ("forward", "backward") if shape.train else ("forward",)
-            note = "; ".join(describe_choice(*self.qkv, op=op, **options) for op in ops)
+            attend, note = self._ours(self.options(name))
         else:
             attend = self._peer(name)
         flops = 2 * shape.heads * self._pairs() * (shape.head_dim + self.value_dim)
@@ -224,6 +225,13 @@ class DenseInputs:
             tolerance=FP8_TOLERANCE if self.fp8 else TOLERANCE,
             note=note,
         )
+
+    def _ours(self, options: dict[str, Any]) -> tuple[peers.Attend, str]:
+        return partial(attnkit.attention, **options), self._choices(self.qkv, options)
+
+    def _choices(self, qkv: Sequence[Tensor], options: dict[str, Any]) -> str:
+        ops = ("forward", "backward") if self.shape.train else ("forward",)
+        return "; ".join(describe_choice(*qkv, op=op, **options) for op in ops)
 
     def _pairs(self) -> int:
         """The number of query-key pairs that count as work."""
@@ -236,13 +244,16 @@ class DenseInputs:
             return self._flex()
         if (name == "torch" or name in peers.SDPA_KERNELS) and plain_scores and not self.fp8:
             return peers.sdpa(name, mask=self.mask, causal=shape.causal)
-        if name == "fa3" and plain_scores and not shape.mask and not shape.train:
-            return peers.fa3(causal=shape.causal)
+        if self._suits_flash(name) and plain_scores and not shape.mask:
+            return peers.flash(name, causal=shape.causal, deterministic=shape.deterministic)
         if name == "own-causal" and shape.mask == "causal":
             return partial(attnkit.attention, causal=True, **call_options(name))
         if name == "own-varlen" and shape.mask == "padding":
             return self._varlen(call_options(name))
         raise DeclinedError("does not run this row")
+
+    def _suits_flash(self, name: str) -> bool:
+        return not self.shape.train if name == "fa3" else name == "flash-attn-4" and not self.fp8
 
     def _varlen(self, options: dict[str, Any]) -> peers.Attend:
         batch, length = self.shape.batch, self.shape.length

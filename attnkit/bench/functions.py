@@ -20,6 +20,8 @@ from attnkit.bench.peers import BLOCK
 _FIRST_KEYS, _WINDOW, _KERNEL = 64, 4096, 13
 _REACH = 128
 """The table has an entry for each distance up to this, either way."""
+_SMALL_FLEX_TILES = {"BLOCK_M1": 32, "BLOCK_N1": 64, "BLOCK_M2": 64, "BLOCK_N2": 32}
+"""With a table's gradient, FlexAttention's own choice does not fit a Hopper's shared memory."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,9 @@ class FunctionInputs(DenseInputs):
 
     def _peer(self, name: str) -> peers.Attend:
         if name in ("flex", "flex-fa4"):
-            return peers.flex(self.blocks, self._score_mod(), on_fa4=name == "flex-fa4")
+            options = {"BACKEND": "FLASH"} if name == "flex-fa4" else {}
+            tiles = _SMALL_FLEX_TILES if self.learned else {}
+            return peers.flex(self.blocks, self._score_mod(), **options, **tiles)
         if name in ("own-blocks", "own-arguments"):
             return partial(attnkit.attention, **self.options(name))
         raise DeclinedError("does not run this row")
@@ -124,7 +128,9 @@ class FunctionInputs(DenseInputs):
 
 def _neighbourhood(side: int) -> Callable[..., Tensor]:
     def near(query: Tensor, key: Tensor) -> Tensor:
-        centre = query.clamp(_KERNEL // 2, side - 1 - _KERNEL // 2)
-        return (centre - key).abs() <= _KERNEL // 2
+        # FlexAttention's FA4 backend has no `clamp` in torch 2.11.
+        reach, last = _KERNEL // 2, side - 1 - _KERNEL // 2
+        centre = torch.where(query < reach, reach, torch.where(query > last, last, query))
+        return (centre - key <= reach) & (key - centre <= reach)
 
     return lambda b, h, i, j: near(i // side, j // side) & near(i % side, j % side)

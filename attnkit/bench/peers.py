@@ -21,6 +21,11 @@ SDPA_KERNELS = {
     "fa2": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+FLASH_PACKAGES = {
+    "fa3": ("fa3-fwd", "fa3_fwd_interface"),
+    "flash-attn-4": ("flash-attn-4", "flash_attn.cute"),
+}
+"""Each contestant's package and module. `fa3-fwd` has no backward pass."""
 
 
 def sdpa(name: str, *, mask: Tensor | None = None, causal: bool = False) -> Attend:
@@ -44,23 +49,29 @@ def sdpa(name: str, *, mask: Tensor | None = None, causal: bool = False) -> Atte
     return attend if name == "torch" else forced
 
 
-def fa3(**options: Any) -> Attend:
-    """FlashAttention-3's forward pass."""
+def flash(name: str, offsets: Tensor | None = None, longest: int = 0, **options: Any) -> Attend:
+    """One of `FLASH_PACKAGES`. With `offsets`, the batch's one entry holds packed documents."""
+    package, module = FLASH_PACKAGES[name]
     try:
-        function = import_module("fa3_fwd_interface").flash_attn_func
+        interface = import_module(module)
     except ImportError as error:
-        raise DeclinedError(f"needs the package fa3-fwd ({error})") from error
+        raise DeclinedError(f"needs the package {package} ({error})") from error
+    function = interface.flash_attn_func
+    if offsets is not None:
+        function = interface.flash_attn_varlen_func
+        options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+        options |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(*qkv: Tensor) -> Tensor:
+        by_token = (x.transpose(1, 2) for x in qkv)
         try:
-            out: Tensor = function(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options
-            )
+            found = function(*(x if offsets is None else x.squeeze(0) for x in by_token), **options)
         except RuntimeError as error:
             if "build does not support" in str(error):
                 raise DeclinedError(str(error)) from error
             raise
-        return out.transpose(1, 2)
+        out: Tensor = found[0] if isinstance(found, tuple) else found
+        return (out if offsets is None else out[None]).transpose(1, 2)
 
     return attend
 
@@ -92,12 +103,11 @@ def block_mask(
     )
 
 
-def flex(blocks: Any, score: Callable[..., Tensor] | None, *, on_fa4: bool = False) -> Attend:
-    """Compiled FlexAttention with a ready `BlockMask`, on its Triton kernels or on FA4's."""
+def flex(blocks: Any, score: Callable[..., Tensor] | None, **options: Any) -> Attend:
+    """Compiled FlexAttention with a ready `BlockMask`, and these `kernel_options`."""
     from torch.nn.attention.flex_attention import flex_attention
 
-    options: Any = {"BACKEND": "FLASH"} if on_fa4 else None
-    if on_fa4:
+    if options.get("BACKEND") == "FLASH":
         try:
             import_module("flash_attn.cute")
         except ImportError as error:

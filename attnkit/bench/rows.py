@@ -8,6 +8,7 @@ from typing import Any
 from attnkit.bench.contestants import DEFAULT_POLICY, OWN_KERNELS
 from attnkit.bench.decode import Decode, MlaDecode
 from attnkit.bench.dense import CallOverhead, Dense
+from attnkit.bench.documents import Documents
 from attnkit.bench.engines import Batch, Requests, SparseMla
 from attnkit.bench.everyday import LAYERS, GrowingKeys
 from attnkit.bench.functions import Functions
@@ -75,7 +76,9 @@ _SOFTCAP = 5.0
 
 
 def _dense_row(call: Dense) -> Row:
-    return Row(call, ("cudnn",) if call.train else ("fa3", "cudnn"), 0.9, ("fa2",))
+    if call.train:
+        return Row(call, ("flash-attn-4", "cudnn"), 1.03, ("fa2",))
+    return Row(call, ("fa3", "flash-attn-4", "cudnn"), 1, ("fa2",))
 
 
 def _by_default(title: str, *rows: Row, mean_target: float | None = None) -> Group:
@@ -236,7 +239,17 @@ GROUPS = {
     "training": Group(
         "Dense training step",
         tuple(_dense_row(replace(call, train=True)) for call in _DENSE_GRID),
-        mean_target=1.05,
+        mean_target=1.12,
+    ),
+    "training-other": Group(
+        "Odd lengths, deterministic training and short documents",
+        (
+            _dense_row(Dense(2, 5003, 28, 4, causal=True, train=True)),
+            Row(Dense(causal=True, train=True, deterministic=True), ("flash-attn-4",), 1.05),
+            Row(Documents(), ("fa3", "flash-attn-4"), 1.4),
+            Row(Documents(train=True), ("flash-attn-4",), 1.8),
+        ),
+        each_backend=False,
     ),
     "masks": Group(
         "Mask tensors",
@@ -256,7 +269,7 @@ GROUPS = {
     ),
     "fp8": Group(
         "FP8 forward",
-        (Row(Dense(heads=16, kv_heads=16, dtype="float8_e4m3fn"), ("fa3",), 1, ("own-bf16",)),),
+        (Row(Dense(heads=16, kv_heads=16, dtype="float8_e4m3fn"), ("fa3",), 1.1, ("own-bf16",)),),
     ),
     "decode": Group(
         "Paged decode",

@@ -23,9 +23,9 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[GROUP|GROUP.ROW]...",
-            help="forward, training, masks, features, fp8, decode, mla, overhead, first-call, "
-            "memory, cpu, transformers, engines, engines-own, everyday, functions (or a part of "
-            "those two, such as everyday-training), or one row such as forward.3. "
+            help="forward, training, training-other, masks, features, fp8, decode, mla, overhead, "
+            "first-call, memory, cpu, transformers, engines, engines-own, everyday, functions (or "
+            "a part of those two, such as everyday-training), or one row such as forward.3. "
             "Default: all that this machine can run.",
         ),
     ] = None,
@@ -36,8 +36,8 @@ def bench(
             "-c",
             help="Comma-separated. attnkit (the default policy with sdpa avoided), default, a "
             "backend's name, any of these with knobs (cuda:block_m=64:prefetch=true), cudnn, fa2, "
-            "fa3, efficient, flex, flex-fa4, vllm-fa3, vllm-fa3-unsplit, flashmla, torch, matmuls, "
-            "or peers for those that a row's target names.",
+            "fa3, flash-attn-4, efficient, flex, flex-fa4, vllm-fa3, vllm-fa3-unsplit, flashmla, "
+            "torch, matmuls, or peers for those that a row's target names.",
         ),
     ] = None,
     shapes: Annotated[

@@ -143,7 +143,7 @@ def test_what_fa3_was_built_without_is_declined(monkeypatch, message, raised):
     module = mock.Mock(flash_attn_func=mock.Mock(side_effect=RuntimeError(message)))
     monkeypatch.setitem(sys.modules, "fa3_fwd_interface", module)
     with pytest.raises(raised, match=message):
-        peers.fa3()(*torch.zeros(3, 1, 1, 1, 8))
+        peers.flash("fa3")(*torch.zeros(3, 1, 1, 1, 8))
 
 
 @pytest.mark.parametrize("row", ["engines.11", "engines.21", "engines.22", "engines.23"])
