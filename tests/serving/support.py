@@ -133,6 +133,7 @@ def outcome(op, arguments, call=None):
 
 def same_bits(first, second):
     return all(
-        a.shape == b.shape and torch.equal(*(x.contiguous().view(torch.uint8) for x in (a, b)))
+        a.shape == b.shape
+        and torch.equal(*(x.flatten().contiguous().view(torch.uint8) for x in (a, b)))
         for a, b in zip(first, second, strict=True)
     )

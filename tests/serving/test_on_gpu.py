@@ -34,6 +34,8 @@ def _release_memory():
 @every_pair
 def test_no_call_waits_for_the_gpu(backend, op):
     cases = serving.cases(BACKENDS[op][backend], TARGET, op)
+    if not cases:
+        pytest.skip("runs this op on a CPU only")
     richest = max(cases, key=lambda case: len(case.features))
     rich = serving.make_arguments(richest, richest.shapes[0], DEVICE)
     for arguments in (on(backend, op, example(op)), rich):

@@ -191,7 +191,7 @@ def _check_packed_append(k: Tensor, cache: Tensor, slots: Tensor, **options: Any
     scaled = exact[..., :coded] / scales
     groups = scaled.unflatten(2, (-1, packed.CODED[token_bytes][1])).abs().amax(3)
     if not (
-        (scales.log2() % 1 == 0).all()
+        (scales.frexp().mantissa == 0.5).all()
         and (groups <= 448).all()
         and (groups[groups != 0] > 223.9).all()
     ):

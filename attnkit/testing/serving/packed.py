@@ -28,8 +28,10 @@ def unpack(cache: Tensor) -> tuple[Tensor, Tensor]:
     if size == 656:
         scales = tokens[..., coded:rest].contiguous().view(torch.float32).double()
     else:
-        exponents = tokens[..., coded : coded + coded // group].double()
-        scales = (exponents - 127).exp2().masked_fill(exponents == 255, torch.nan)
+        exponents = tokens[..., coded : coded + coded // group].long()
+        # As the bits of a float64, since a GPU's `exp2` need not be exact.
+        powers = (exponents - 127 + 1023 << 52).view(torch.float64)
+        scales = powers.masked_fill(exponents == 255, torch.nan)
     scales = scales.repeat_interleave(group, 3)
     codes = tokens[..., :coded].view(torch.float8_e4m3fn).double()
     others = tokens[..., rest:].view(torch.bfloat16).double()
