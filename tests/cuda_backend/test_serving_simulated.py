@@ -44,6 +44,8 @@ SAMPLE = [
     paged(16, 64, "tiles", "causal scales", (192, 128), kv_dtype=E4M3),
     paged(128, 64, "tiles", f"{OPTIONS} alibi_sqrt", (96, 40), page_size=1),
     paged(64, 64, "stream_k", "scales", (80, 144), dtype=E4M3),
+    paged(128, 128, "tiles", "causal varlen kv_starts", (96, 40), page_size=32),
+    paged(128, 64, "tiles", "causal scales", (192, 80), kv_dtype=E4M3),
     mla(16, 5),
     mla(64, 40),
     mla(

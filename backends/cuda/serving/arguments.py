@@ -7,13 +7,16 @@ from torch import Tensor
 
 from attnkit.backends.common.scores import score_scale
 from attnkit.backends.common.streams import WholePages
-from attnkit.backends.cuda.arguments import head_table, head_table_fields
+from attnkit.backends.cuda.arguments import head_table, head_table_fields, tensor_map
 from attnkit.dispatch.calls import OPEN
 from attnkit.dispatch.serving_calls import PagedCall
 from attnkit.functions.ranges import LONGEST
 from attnkit.runtime import Recorder
-from attnkit.runtime.parameters import Parameter, Pointer, Struct
+from attnkit.runtime.parameters import Parameter, Pointer, Struct, TensorMap
 
+BOX_KEYS = 16
+"""`PageBoxes::kBoxKeys`."""
+_NO_MAP = Parameter(bytes(128))
 BATCH = Struct(
     "Batch",
     "q_offsets:P kv_starts:P kv_lengths:P prefix_ranges:P table:P faults:P table_stride:q size:i "
@@ -113,6 +116,13 @@ def pack_sources(steps: Recorder, call: PagedCall, q: Tensor, k: Tensor) -> Para
     for index, (batch, head, row) in enumerate(steps.keys[1:] if steps.keys else (), 2):
         sources[index] = sources[index][0], batch, row, head
     return (SOURCES if k_scales is None else SCALED_SOURCES).pack(*chain(*sources))
+
+
+def page_map(steps: Recorder, pool: Tensor | None) -> Parameter | TensorMap:
+    """One of `PageBoxes`' maps. A pool without pages cannot have one, and is never read."""
+    if pool is None or not len(pool):
+        return _NO_MAP
+    return tensor_map(steps, pool.transpose(1, 2), BOX_KEYS, packed=False)
 
 
 def pack_options(steps: Recorder, call: PagedCall) -> Parameter:

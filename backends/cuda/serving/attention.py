@@ -13,12 +13,13 @@ from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.common.stored_scales import storage_constants
 from attnkit.backends.common.streams import WholePages
 from attnkit.backends.common.untried import is_untried
-from attnkit.backends.cuda.chips import target_of
+from attnkit.backends.cuda.chips import chip_of, target_of
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.passes import is_fp8
 from attnkit.backends.cuda.runtime import Function, cleared, compile_all, gpu_at
 from attnkit.backends.cuda.serving import arguments
 from attnkit.backends.cuda.serving.arguments import (
+    BOX_KEYS,
     MERGE_TASK,
     RESULTS,
     SCHEDULE,
@@ -44,7 +45,7 @@ from attnkit.functions import cpp
 from attnkit.runtime import PreparingKernel, Recorder
 from attnkit.runtime.parameters import Parameter, Pointer, int32
 
-_MERGE_THREADS = 256
+_MERGE_THREADS, _MERGE_BLOCKS_PER_UNIT = 256, 4
 _LEAST_TILED_WAVES = 3
 _PIECES_PER_LANE, _MOST_SHARERS = 4, 16
 _FLAGS = ("softcap", "alibi", "alibi_sqrt", "scales", "kv_starts", "qq_bias", "prefix_ranges")
@@ -58,11 +59,27 @@ _COMPACT = Program(
 )
 
 
+def _kernel_name(problem: Problem, layout: Layout) -> str:
+    if not chip_of(problem.device).hopper:
+        return "lockstep"
+    return "narrow" if layout.rows == NARROW_ROWS else "wide"
+
+
+def _loads_boxes(problem: Problem, layout: Layout) -> bool:
+    """Whether the keys may come in through csrc/cuda/serving/page_boxes.cuh."""
+    if _kernel_name(problem, layout) != "wide" or layout.keys < 4 * BOX_KEYS:
+        return False
+    whole_boxes = problem.page_size > 0 and problem.page_size % BOX_KEYS == 0
+    plain = problem.kv_dtype in ("float16", "bfloat16") and problem.alignment >= 16
+    has_rope = problem.head_dim > problem.value_dim
+    in_pages = problem.op == "paged" or (has_rope and "indices" not in problem.features)
+    return whole_boxes and plain and in_pages
+
+
 def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program, Program]:
     """The attention and the merge."""
     features, target = problem.features, target_of(problem.device)
-    kernel = "narrow" if layout.rows == NARROW_ROWS else "wide"
-    kernel = kernel if target.chip.hopper else "lockstep"
+    kernel = _kernel_name(problem, layout)
     wide_queries, holds_bytes = not is_fp8(problem.dtype), widens_in_registers(problem, layout.rows)
     element = problem.dtype if wide_queries and not holds_bytes else "float16"
     output = problem.dtype if wide_queries else "bfloat16"
@@ -93,6 +110,7 @@ def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program,
             "lists_slots": latent.lists_slots(problem),
             "int8_pages": problem.kv_dtype == "int8",
             "stream_k": streams,
+            "page_boxes": _loads_boxes(problem, layout),
             "scale_first": not features.isdisjoint(_SCALED_FIRST),
             "mask_reads_head": "head" in mask_reads,
         },
@@ -164,11 +182,12 @@ class Attention(PreparingKernel):
                 steps.clear(gpu_at(steps.device).driver, steps.address(zeros), len(zeros))
                 given = latent.with_zero_rope(given, zeros)
             call, q_rope = given.latent_part(steps.flattened), steps.flattened(given.q_rope)
-            sources = arguments.pack_sources(steps, call, q_rope, given.rope_pages)
+            keys = given.rope_pages
+            sources = arguments.pack_sources(steps, call, q_rope, keys)
         else:
-            call = given
-            sources = arguments.pack_sources(steps, call, call.q, call.k_pages)
-        launch = partial(self._launch, steps, call, sources, faults)
+            call, keys = given, given.k_pages
+            sources = arguments.pack_sources(steps, call, call.q, keys)
+        launch = partial(self._launch, steps, call, keys, sources, faults)
         if len(self._kernels) == 1:
             launch(self._kernels[0], Sequences())
             return ()
@@ -195,15 +214,14 @@ class Attention(PreparingKernel):
         self,
         steps: Recorder,
         call: PagedCall,
+        keys: Tensor,
         sources: Parameter,
         faults: Tensor | None,
         kernel: _Kernel,
         own: Sequences,
     ) -> None:
-        layout = kernel.layout
-        planner = SplitPlanner(
-            call, layout, gpu_at(steps.device).units * layout.blocks_per_unit, own
-        )
+        layout, units = kernel.layout, gpu_at(steps.device).units
+        planner = SplitPlanner(call, layout, units * layout.blocks_per_unit, own)
         if self._invariant:
             plan = planner.invariant()
         else:
@@ -212,11 +230,16 @@ class Attention(PreparingKernel):
         rows = min(plan.queries * self._group, layout.rows)
         sharers = min(1 << (plan.likely_pieces // _PIECES_PER_LANE).bit_length(), _MOST_SHARERS)
         per_task = -(-rows * self._value_dim // 4 * sharers // _MERGE_THREADS)
+        # Most tasks may have nothing to merge, and their blocks cost time too.
+        per_task = min(per_task, ceil_div(units * _MERGE_BLOCKS_PER_UNIT, plan.merge_tasks or 1))
         lines = call.q.shape[0] * self._group + layout.rows
         if max(lines, plan.items + plan.blocks, plan.slots, plan.merge_tasks * per_task) >= 2**31:
             raise KernelError("the batch is too large for 32-bit tile numbers: split it")
         counter = cleared(steps, 1) if plan.items > plan.blocks else 0
         results = self._results(steps, call, plan, rows)
+        pools = (keys, call.v_pages) if _kernel_name(self._problem, layout) == "wide" else ()
+        used = _loads_boxes(self._problem, layout)
+        maps = [arguments.page_map(steps, pool if used else None) for pool in pools]
         kernel.function.launch(
             steps,
             plan.blocks,
@@ -227,11 +250,17 @@ class Attention(PreparingKernel):
             SCHEDULE.pack(counter, *plan.fields),
             results,
             pack_captured(steps, call.functions, faults),
+            *maps,
         )
         if plan.merge_tasks:
             sizes = int32(per_task), int32(sharers)
             self._merge.launch(
-                steps, plan.merge_tasks * per_task, _MERGE_THREADS, batch, results, *sizes
+                steps,
+                plan.merge_tasks * per_task,
+                _MERGE_THREADS,
+                batch,
+                results,
+                *sizes,
             )
 
     def _results(self, steps: Recorder, call: PagedCall, plan: SplitPlan, rows: int) -> Parameter:

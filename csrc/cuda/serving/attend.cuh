@@ -4,10 +4,15 @@
 #include "cuda/pipeline.cuh"
 #include "cuda/serving/block.cuh"
 #include "cuda/serving/instructions.cuh"
+#include "cuda/serving/page_boxes.cuh"
 
 namespace attnkit {
 
 constexpr int kConsumerWarps = Config::kThreads / 32 - 4;
+
+// With two warpgroups multiplying, shared memory has no bandwidth left to widen keys in place.
+constexpr bool kWidensInPassing = Storage::kWidens && !Config::kStoredScales && Config::kAligned &&
+                                  !Hook::kMask && kConsumerWarps == 8 && !Config::kLatent;
 
 template <class Form> struct Shared {
   Form::Tiles tiles;
@@ -39,8 +44,8 @@ template <bool kWidens, class Widen> DEVICE void publish(Barrier &full, Widen wi
 
 template <class Form> class Loader {
 public:
-  DEVICE Loader(const Arguments &arguments, Shared<Form> &shared)
-      : in_(arguments), shared_(shared) {}
+  DEVICE Loader(const Arguments &arguments, PageBoxes boxes, Shared<Form> &shared)
+      : in_(arguments), boxes_(boxes), shared_(shared) {}
 
   DEVICE void load(const Work &work, int steps) {
     const Batch &batch = in_.batch;
@@ -75,17 +80,8 @@ public:
       slot += kKeys, --steps;
       skip_hidden();
       entry = look_up();
-      auto &k = shared_.tiles.k[at_.stage()];
-      auto &v = shared_.tiles.v[at_.stage()];
-      Barrier &full = shared_.pipeline.acquire(at_);
-      if (Hook::kMask && threadIdx.x == 0) {
-        shared_.step_infos[at_.stage()] = info;
-        full.arrive();
-      }
-      const int safe_page = present && !bad ? page : 0, head = work.lines.kv_head;
-      Storage storage;
-      storage.start(k, v, in_.sources, {safe_page, offset, present, bad, present && !bad}, head);
-      publish<Storage::kWidens>(full, [&] { storage.widen(k, v); });
+      const bool read = present && !bad;
+      fill_stage(info, {read ? page : 0, offset, present, bad, read}, work.lines.kv_head);
       at_.advance();
       // The room for the queries comes free later than that for the first keys.
       if (first)
@@ -94,15 +90,40 @@ public:
   }
 
 private:
+  DEVICE void fill_stage(const StepInfo &info, const KeyPlace &key, int head) {
+    auto &k = shared_.tiles.k[at_.stage()];
+    auto &v = shared_.tiles.v[at_.stage()];
+    Barrier &full = shared_.pipeline.full[at_.stage()];
+    const auto wait_for_room = [&] {
+      shared_.pipeline.acquire(at_);
+      if (Hook::kMask && threadIdx.x == 0) {
+        shared_.step_infos[at_.stage()] = info;
+        full.arrive();
+      }
+    };
+    if constexpr (kWidensInPassing) {
+      PlainStorage::widen_in_passing(k, v, in_.sources, key, head, wait_for_room);
+      // The consumers make the fence.
+      return full.arrive();
+    }
+    wait_for_room();
+    if (Config::kPageBoxes && boxes_.hold(key))
+      return boxes_.load(k, v, key, head, full);
+    Storage storage;
+    storage.start(k, v, in_.sources, key, head);
+    publish<Storage::kWidens>(full, [&] { storage.widen(k, v); });
+  }
+
   const Arguments &in_;
+  const PageBoxes boxes_;
   Shared<Form> &shared_;
   Form::QueryLoader queries_;
   Cursor<kStages> at_;
 };
 
 template <class Form>
-DEVICE void produce(const Arguments &in, Shared<Form> &shared, bool schedules) {
-  Loader<Form> loader(in, shared);
+DEVICE void produce(const Arguments &in, PageBoxes boxes, Shared<Form> &shared, bool schedules) {
+  Loader<Form> loader(in, boxes, shared);
   if (schedules) {
     Cursor<2> at;
     shared.schedule.for_each(in.batch, in.schedule, in.results.merge_tasks, [&](const Work &work) {
@@ -115,10 +136,12 @@ DEVICE void produce(const Arguments &in, Shared<Form> &shared, bool schedules) {
   wait_for_copies();
 }
 
-template <class Form> DEVICE void run_block(const Arguments &in) {
+template <class Form> DEVICE void run_block(const Arguments &in, PageBoxes boxes = {}) {
   static_assert(sizeof(Shared<Form>) <= Config::kSharedBytes);
   constexpr int kGroups = kConsumerWarps / 4;
-  constexpr int kKept = kGroups == 1 || Hook::kMask || !Config::kAligned ? 72 : 56;
+  constexpr int kKept = kWidensInPassing                                   ? 88
+                        : kGroups == 1 || Hook::kMask || !Config::kAligned ? 72
+                                                                           : 56;
   using Split = Registers<kGroups, kKept, Config::kBlocksPerUnit>;
   Shared<Form> &shared = dynamic_shared<Shared<Form>>();
   if (Config::kPacked && !fill_padding(in.batch, in.results))
@@ -133,7 +156,7 @@ template <class Form> DEVICE void run_block(const Arguments &in) {
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     Split::give();
-    produce(in, shared, warp == 0);
+    produce(in, boxes, shared, warp == 0);
   } else {
     Split::take();
     typename Form::Consumer consumer(in, shared);

@@ -18,15 +18,9 @@ DEVICE float4 blended(Blend by, float4 sum, float4 part) {
   return {by.of(sum.x, part.x), by.of(sum.y, part.y), by.of(sum.z, part.z), by.of(sum.w, part.w)};
 }
 
-extern "C" __global__ __launch_bounds__(Config::kThreads,
-                                        4) void attnkit_merge(Batch batch, Results results,
-                                                              u32 blocks_per_task, u32 sharers) {
-  const MergeTask task = results.merge_tasks[blockIdx.x / blocks_per_task];
-  if (task.pieces < 2)
-    return;
+DEVICE void merge_quad(const Batch &batch, const Results &results, const MergeTask &task, u32 quad,
+                       u32 sharers) {
   const u32 width = 32 / sharers, sharer = lane_index() / width;
-  const u32 warp = (blockIdx.x % blocks_per_task * Config::kThreads + threadIdx.x) / 32;
-  const u32 quad = warp * width + lane_index() % width;
   const int line = quad / kQuads, channel = quad % kQuads * 4;
   const int pieces = line < task.lines.count ? task.pieces : 0;
 
@@ -59,6 +53,21 @@ extern "C" __global__ __launch_bounds__(Config::kThreads,
                                                            Config::Element::pack(sum.z, sum.w)};
   if (results.lse && channel == 0)
     own.lse(results, batch) = RowResult{1.0f, row.max, row.sum}.lse();
+}
+
+extern "C" __global__ __launch_bounds__(Config::kThreads,
+                                        4) void attnkit_merge(PARAMETER Batch batch,
+                                                              PARAMETER Results results,
+                                                              u32 blocks_per_task, u32 sharers) {
+  const MergeTask task = results.merge_tasks[blockIdx.x / blocks_per_task];
+  if (task.pieces < 2)
+    return;
+  const u32 width = 32 / sharers, warps = Config::kThreads / 32;
+  const u32 warp = blockIdx.x % blocks_per_task * warps + threadIdx.x / 32;
+#pragma unroll 1
+  for (u32 first = warp * width; first < task.lines.count * kQuads;
+       first += blocks_per_task * warps * width)
+    merge_quad(batch, results, task, first + lane_index() % width, sharers);
 }
 
 } // namespace attnkit

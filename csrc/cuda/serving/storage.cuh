@@ -31,10 +31,45 @@ public:
   static constexpr bool kWidens = Keys::kWidens;
 
   DEVICE void start(KeyTile &k, ValueTile &v, const Sources &from, const KeyPlace &key, int head) {
-    Keys::start(k, key.bad ? nan_key.bytes : from.k.at(key.page, key.offset, head), key.present);
+    Keys::start(k, key_source(from, key, head), key.present);
     Values::start(v, from.v.at(key.page, key.offset, head), key.read);
   }
   DEVICE void widen(KeyTile &k, ValueTile &v) const { Keys::widen(k), Values::widen(v); }
+
+  // In place of those two, this widens the bytes on their way through registers, which halves the
+  // traffic in shared memory. The first loads start before `wait_for_room()`.
+  template <class Wait>
+  DEVICE static void widen_in_passing(KeyTile &k, ValueTile &v, const Sources &from,
+                                      const KeyPlace &key, int head, Wait wait_for_room) {
+    constexpr int kPasses = Keys::kPasses, kUnitsInFlight = 8;
+    constexpr int kAhead =
+        lesser(kUnitsInFlight / greater(Keys::kUnits, Values::kUnits), 2 * kPasses);
+    const Keys::Rows keys(key_source(from, key, head), key.present);
+    const Values::Rows values(from.v.at(key.page, key.offset, head), key.read);
+    Keys::Units k_units[kPasses];
+    Values::Units v_units[kPasses];
+    const auto fetch = [&](int turn) {
+      if (turn < kPasses)
+        k_units[turn] = keys.fetch(k, turn);
+      else if (turn < 2 * kPasses)
+        v_units[turn - kPasses] = values.fetch(v, turn - kPasses);
+    };
+    FOR_UNROLLED (turn, kAhead)
+      fetch(turn);
+    wait_for_room();
+    FOR_UNROLLED (turn, 2 * kPasses) {
+      if (turn < kPasses)
+        Keys::widen(k, turn, k_units[turn]);
+      else
+        Values::widen(v, turn - kPasses, v_units[turn - kPasses]);
+      fetch(turn + kAhead);
+    }
+  }
+
+private:
+  DEVICE static const u8 *key_source(const Sources &from, const KeyPlace &key, int head) {
+    return key.bad ? nan_key.bytes : from.k.at(key.page, key.offset, head);
+  }
 };
 
 // One key's scales, as they are stored: one for each kGroup channels, a float or an exponent byte.

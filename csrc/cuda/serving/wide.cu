@@ -217,8 +217,9 @@ private:
 extern "C" __global__
 __launch_bounds__(Config::kThreads, Config::kBlocksPerUnit) void attnkit_attend(
     PARAMETER Batch batch, PARAMETER Sources sources, PARAMETER Options options,
-    PARAMETER Schedule schedule, PARAMETER Results results, PARAMETER Captured captured) {
-  run_block<Wide>({batch, sources, options, schedule, results, captured});
+    PARAMETER Schedule schedule, PARAMETER Results results, PARAMETER Captured captured,
+    PARAMETER TensorMap k_map, PARAMETER TensorMap v_map) {
+  run_block<Wide>({batch, sources, options, schedule, results, captured}, {&k_map, &v_map});
 }
 
 } // namespace attnkit
