@@ -56,6 +56,9 @@ class Mask:
         return Mask(lambda b, h, i, j: ~self(b, h, i, j))
 
     def __bool__(self) -> bool:
+        if not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get():
+            # It is not the user who asks: torch 2.11's compiler does so of all that it calls.
+            return True
         # `first and second` would silently be `second` alone.
         raise InputError("combine masks with &, | and ~, not with `and`, `or` and `not`")
 

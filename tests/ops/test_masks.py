@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import create_mask
 
 import attnkit
-from attnkit import masks
+from attnkit import InputError, masks
 from attnkit.testing import oracle
 
 IDS = torch.tensor([[0] * 9 + [4] * 20 + [0] * 11, [1] * 35 + [2] * 5])
@@ -136,3 +136,11 @@ def test_explain_takes_each_packed_sequence_apart():
     assert tiles.draw(2, cells=2).splitlines()[1:] == ["+ .", "# +"]
     with pytest.raises(attnkit.InputError, match="batch is 3"):
         tiles.draw(3)
+
+
+def test_ready_made_masks_compile_and_refuse_and_there_too():
+    q, both = torch.randn(1, 2, 20, 8), masks.causal() & masks.window(5)
+    compiled = torch.compile(attnkit.attention, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(q, q, q, both), attnkit.attention(q, q, q, both))
+    with pytest.raises(InputError, match="combine masks"):
+        torch.compile(lambda x: attnkit.attention(x, x, x, both and both), backend="eager")(q)
