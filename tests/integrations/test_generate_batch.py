@@ -70,6 +70,21 @@ def test_steps_padded_as_for_graphs(device):
     assert any((call.args[4] < 0).any() for call in stores.call_args_list)
 
 
+@pytest.mark.parametrize(
+    ("config", "waits"),
+    [
+        (transformers.LlamaConfig(), False),
+        (transformers.Gemma3TextConfig(), False),
+        (transformers.LlamaConfig(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), True),
+        (transformers.GptOssConfig(), True),
+        (transformers.Qwen3MoeConfig(), True),
+        (transformers.DeepseekV3Config(), True),
+    ],
+)
+def test_graphs_are_not_the_default_for_a_model_that_waits_for_the_gpu(config, waits):
+    assert batching.waits_for_the_gpu(config) == waits
+
+
 def test_other_implementations_are_left_alone(device):
     with counting("varlen_attention") as packed, counting("paged_attention") as paged:
         found = generate(build("llama", "sdpa", device))

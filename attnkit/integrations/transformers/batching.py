@@ -48,7 +48,7 @@ def watch_batching(name: str) -> None:
 
     def is_flash(stock: Any, config: Any = None, *args: Any, **kwargs: Any) -> Any:
         # Without a version, this asks whether to capture graphs and to prepare steps ahead.
-        ours = is_ours(config) and not args and not kwargs and _can_capture()
+        ours = is_ours(config) and not args and not kwargs and _can_capture(config)
         return ours or stock(config, *args, **kwargs)
 
     def check_tables(stock: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,10 +73,22 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def _can_capture() -> bool:
+def _can_capture(config: Any) -> bool:
     """On a GPU without our kernels, a packed call reads its offsets on the host."""
+    if waits_for_the_gpu(config):
+        return False
     kernels = (found for found in list_backends() if found.name in ("cuda", "hip", "triton"))
     return torch.cuda.is_available() and any(found.available for found in kernels)
+
+
+def waits_for_the_gpu(config: Any) -> bool:
+    """Whether the model may read values on the host, as routing to experts and some RoPEs do."""
+    fields = config.to_dict()
+    has_experts = any(value for name, value in fields.items() if name.endswith("_experts"))
+    rope = fields.get("rope_parameters") or {}
+    # There is one set of parameters, or one for each type of layer.
+    kinds = [each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)]
+    return has_experts or "dynamic" in kinds or "longrope" in kinds
 
 
 def _takes_block_tables(config: Any) -> bool:
