@@ -77,6 +77,9 @@ rules:
       q_len: {above: 4096}
       tiles_per_unit: {min: 16}
     set: {block_m: 192, block_n: 64}
+  - name: 64x64 tiles for short packed causal sequences, to waste less at their ends
+    when: {backend: cuda, op: [forward, backward], has: [varlen, causal], head_dim: {max: 128}, q_len: {above: 64, max: 512}, kv_len: {max: 512}}
+    set: {block_m: 64, block_n: 64}
   - name: 128x128 tiles under a window, a mask or packing, whose skipped keys the estimate cannot count
     when:
       backend: cuda

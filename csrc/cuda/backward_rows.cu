@@ -9,11 +9,12 @@ namespace attnkit {
 using Element = Config::Element;
 constexpr int kChunks = (Config::kHeadDim + kChunk - 1) / kChunk;
 
+// Neighbouring blocks take the heads of the same tokens, which models store side by side.
 DEVICE bool locate_granule(const Shape &shape, const RowScratch &scratch, Work &work) {
-  const u32 granules = scratch.rows_per_head / scratch.granule, head = blockIdx.x / granules;
-  return head < (Config::kPacked ? 1 : shape.batch) * shape.heads &&
-         locate(shape, head / shape.heads, head % shape.heads, blockIdx.x % granules,
-                scratch.granule, work);
+  const u32 granules = scratch.rows_per_head / scratch.granule, heads = shape.heads;
+  const u32 granule = blockIdx.x / heads, batch = granule / granules;
+  return batch < (Config::kPacked ? 1 : shape.batch) &&
+         locate(shape, batch, blockIdx.x % heads, granule % granules, scratch.granule, work);
 }
 
 template <class Visit> DEVICE void for_each_entry(const MaskGradient &gradient, Visit visit) {
@@ -67,29 +68,36 @@ extern "C" __global__ __launch_bounds__(768) void attnkit_backward_prepare(Shape
   const float row_lse = present ? scratch.lse[index] : -infinity();
   const bool empty = row_lse == -infinity();
 
+  // The loads of up to 128 columns all start before the first is used, and dQ is cleared meanwhile.
+  constexpr int kBlocks = Config::kValueDim / 32, kAtOnce = lesser(kBlocks, 4);
+  const i64 first = work.scratch_row(shape, scratch, work.head) + work.first;
   float delta = 0.0f;
-  FOR_UNROLLED (block, Config::kValueDim / 32) {
-    const int column = block * 32 + threadIdx.x % 4 * 8;
-    const auto read = [&](const Rows &rows) {
-      return __ldg(reinterpret_cast<const uint4 *>(rows.at(batch, work.head, token) + column));
-    };
-    if (present && column < out.width)
-      delta += dot(read(out), read(d_out));
+  FOR_UNROLLED (round, ceil_div(kBlocks, kAtOnce)) {
+    uint4 outs[kAtOnce] = {}, d_outs[kAtOnce] = {};
+    FOR_UNROLLED (i, kAtOnce) {
+      const int column = (round * kAtOnce + i) * 32 + threadIdx.x % 4 * 8;
+      const auto read = [&](const Rows &rows) {
+        return __ldg(reinterpret_cast<const uint4 *>(rows.at(batch, work.head, token) + column));
+      };
+      if (present && column < out.width)
+        outs[i] = read(out), d_outs[i] = read(d_out);
+    }
+    if (round == 0 && scratch.d_query) {
+      float4 *sums = scratch.d_query + first * (kChunks * kChunk / 4);
+      FOR_UNROLLED (i, kChunks * kChunk / 16)
+        sums[i * blockDim.x + threadIdx.x] = {};
+    }
+    FOR_UNROLLED (i, kAtOnce)
+      delta += dot(outs[i], d_outs[i]);
   }
   delta = quad_sum(delta);
   const bool marked = __syncthreads_or(!empty && is_large(row_lse));
 
-  const i64 first = work.scratch_row(shape, scratch, work.head) + work.first;
   if (threadIdx.x % 4 == 0) {
     RowPair &pair = scratch.pairs[first / 2 + threadIdx.x / 8];
     const float lse_log2 = empty ? infinity() : row_lse * kLog2E;
     pair.lse[row % 2] = RowPair::marked(marked ? 0.0f : lse_log2, marked);
     pair.delta[row % 2] = empty ? 0.0f : delta - (d_lse ? d_lse[index] : 0.0f);
-  }
-  if (scratch.d_query) {
-    float4 *sums = scratch.d_query + first * (kChunks * kChunk / 4);
-    FOR_UNROLLED (i, kChunks * kChunk / 16)
-      sums[i * blockDim.x + threadIdx.x] = {};
   }
 }
 

@@ -56,6 +56,19 @@ DEVICE void fill_with_nan(const Rows &rows, int heads, int tokens) {
             [&](i64 row) { return rows.at(0, row % heads, row / heads); });
 }
 
+// `Segments::segment_of_slot` by a whole warp, which tries 32 segments at a time.
+DEVICE int find_segment(const Segments &segments, int slot, u32 tile_rows) {
+  int first = 0;
+#pragma unroll 1
+  for (u32 count = segments.sequences + 2; count > 1;) {
+    const u32 stride = ceil_div(count, 32), own = lane_index() * stride;
+    const bool fits = own < count && segments.first_slot(first + own, tile_rows) <= slot;
+    const u32 passed = (31 - __clz(__ballot_sync(kAllLanes, fits) | 1)) * stride;
+    first += passed, count = lesser(stride, count - passed);
+  }
+  return uniform(first);
+}
+
 // Fills in all of `work` but its steps. False if no rows are there.
 DEVICE bool locate(const Shape &shape, int batch, int head, int tile, int tile_rows, Work &work) {
   work = {0, batch, head, tile * tile_rows,
@@ -64,7 +77,7 @@ DEVICE bool locate(const Shape &shape, int batch, int head, int tile, int tile_r
     const Segments queries{shape.q_offsets, shape.batch, shape.q_len};
     const Segments keys{shape.k_offsets, shape.batch, shape.kv_len};
     const Segments &own = Config::kOwnsKeys ? keys : queries;
-    work.segment = uniform(own.segment_of_slot(tile, tile_rows));
+    work.segment = find_segment(own, tile, tile_rows);
     work.batch = clamp(work.segment - 1, 0, shape.batch - 1);
     work.first = uniform((tile - own.first_slot(work.segment, tile_rows)) * tile_rows);
     work.q_start = uniform(queries.start(work.segment));
