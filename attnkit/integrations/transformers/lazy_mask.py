@@ -106,7 +106,7 @@ def _side_by_side(tensors: Sequence[Any], dim: int = 0, **others: Any) -> Tensor
     if others or dim not in (3, -1) or len(tensors) != 2:
         return None
     (first, second), (left, right) = tensors, map(pattern_of, tensors)
-    if not (left and left.function and right and right.function):
+    if left is None or right is None or left.function is None or right.function is None:
         return None
     if first.shape[:3] != second.shape[:3] or first.dtype != second.dtype:
         return None
