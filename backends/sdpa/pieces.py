@@ -18,6 +18,7 @@ from attnkit.dispatch.calls import ForwardCall
 
 # A block's bias has at most `_BIAS_ENTRIES`, unless that would leave it fewer than `_LEAST_ROWS`.
 _BIAS_ENTRIES, _LEAST_ROWS, _MOST_ROWS = 2**23, 64, 256
+_LEAST_SKIPPED = 1 / 8
 
 
 class Piece(NamedTuple):
@@ -73,8 +74,9 @@ def _blocks(band: Band, mask: Tensor | None) -> list[Band]:
     for first in range(0, len(band.rows), height):
         block = band.of(band.rows[first : first + height])
         blocks.append(block if mask is None else _trimmed(block, mask))
-    # Where short blocks would skip no key, the kernel is faster on one tall one.
-    if len(band.rows) <= fitting and all(block.keys == band.keys for block in blocks):
+    # The kernel is faster on one whole block, unless cutting it up skips enough pairs.
+    pairs = sum(len(block.rows) * len(block.keys) for block in blocks)
+    if len(band.rows) <= fitting and pairs > (1 - _LEAST_SKIPPED) * len(band.rows) * len(band.keys):
         return [band]
     return [block for block in blocks if block.keys]
 
