@@ -110,6 +110,26 @@ def test_packed_tokens_are_rotated_stored_and_attended_to(randn, ints, device):
     assert_matches(out, maths)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_fp8_queries_keys_and_rotary_tables(dtype):
+    top = torch.finfo(dtype).max
+    q, k = torch.full((1, 1, 1, 16), top), torch.full((1, 1, 1, 16), 2.0)
+    (k_cache, v_cache), tables = torch.zeros(2, 1, 4, 1, 16, dtype=dtype), torch.full((4, 4), 0.75)
+    new = (x.to(dtype) for x in (k, torch.ones_like(k)))
+    out = fa3.flash_attn_with_kvcache(
+        *(q.to(dtype), k_cache, v_cache, *new),
+        rotary_cos=tables.to(dtype),
+        rotary_sin=tables.to(dtype),
+        cache_seqlens=1,
+        q_descale=torch.full((1, 1), 1 / top),
+        softmax_scale=1 / 28,
+    )
+    assert k_cache[0, 1, 0].tolist() == [0, 3] * 4 + [2] * 8
+    # The rotated query saturates at 1, so the new key's score is 1. The old key's is 0.
+    expected = torch.full(out.shape, 1.0).sigmoid()
+    torch.testing.assert_close(out.float(), expected, atol=0.01, rtol=0)
+
+
 @pytest.mark.parametrize("length", [4, 8], ids=["no page", "past the table"])
 def test_a_token_without_a_place_is_an_error_and_overwrites_nothing(length):
     pages, (q, k, v) = torch.zeros(2, 3, 4, 1, 16), torch.ones(3, 1, 1, 1, 16)

@@ -69,6 +69,9 @@ def table_rows(
     find = _outside if checked else torch.ops.attnkit.outside_rotary_tables
     outside = find(positions, len(cos))
     inside, outside = positions.masked_fill(outside, 0), outside[..., None]
+    if cos.dtype.itemsize == 1:
+        # FlashAttention-3's tables have the cache's dtype, and torch cannot fill an FP8 tensor.
+        cos, sin = cos.float(), sin.float()
     return cos[inside].masked_fill(outside, math.nan), sin[inside].masked_fill(outside, math.nan)
 
 
@@ -104,7 +107,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     cos, sin = cos.unsqueeze(-2).to(wide), sin.unsqueeze(-2).to(wide)
     pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
     a, b = torch.unflatten(x[..., :width].to(wide), -1, pairs).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    if x.dtype.itemsize == 1:
+        # FP8 values are scaled to fill their range, so a rotation can overflow it.
+        turned = turned.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
+    turned = turned.to(x.dtype)
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
 
 
