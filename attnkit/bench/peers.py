@@ -114,7 +114,7 @@ def flex(blocks: Any, score: Callable[..., Tensor] | None, **options: Any) -> At
             raise DeclinedError(f"needs the package flash-attn-4 ({error})") from error
     # Each row compiles it anew, and Dynamo gives up after eight times by default.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         gqa = q.shape[1] != k.shape[1]

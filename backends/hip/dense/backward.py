@@ -98,7 +98,8 @@ class Backward(PreparingKernel):
         inputs = readable_inputs(steps, self._problem, call.forward)
         shared = attention_arguments(steps, self._problem, call.forward, inputs, d_captured)
         shared |= self._preprocess(steps, call, inputs, d_q_sums)
-        results, delta = {}, shared["delta"]
+        results: dict[str, Any] = {}
+        delta = shared["delta"]
         if call.needs_exact_delta:
             delta = results["exact_delta"] = as_rows(steps.empty(call.lse.shape, torch.float32))
         if call.needs_lse_remainder:
