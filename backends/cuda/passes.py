@@ -134,6 +134,7 @@ class Pass:
                 "own_rows": tiling.own,
                 "streamed_rows": tiling.streamed,
                 "stages": tiling.stages,
+                "crowded": False,
                 "shared_bytes": tiling.shared_bytes,
                 "blocks_per_unit": tiling.blocks_per_unit,
                 "owns_keys": tiling.owns_keys,

@@ -45,6 +45,22 @@ struct Rows {
   }
 };
 
+// A (batch, head, row, channel) tensor that threads load tiles from. Strides are in bytes.
+struct Source {
+  const u8 *data;
+  i64 batch_stride, head_stride, row_stride;
+};
+
+// What a kernel loads a tensor through: on Hopper, the copy engine does it.
+struct TensorMap;
+template <bool kHopper> struct InputOf {
+  using Type = Source;
+};
+template <> struct InputOf<true> {
+  using Type = TensorMap;
+};
+using Input = InputOf<Chip::kHopper>::Type;
+
 // FP8 keys have the largest squared norm of each run of this many noted, as (batch, KV head, run).
 constexpr int kNormRows = 128;
 

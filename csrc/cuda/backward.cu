@@ -1,35 +1,13 @@
-// Every pass of the backward: a block keeps one pair of tiles and streams the other pair past it.
-//
-//   owns      resident   streamed   S       dP       kScoreGradient   kValueGradient   kFused
-//   keys      K, V       Q, dO      K Q^T   V dO^T   dK += dS Q       dV += P dO       dQ += dS^T K
-//   queries   Q, dO      K, V       Q K^T   dO V^T   dQ += dS K
-//
-// "Head" tiles (Q, K) have kHeadDim columns and "value" tiles (V, dO) have kValueDim.
-// With kDeltas, a block that owns queries adds each row's sum of P dP to its delta in place of dQ.
-// With kRemainders, it finds the `lse_remainder` of rows with a large LSE, and skips other tiles.
-// Registers hold kHeadSlice or kValueSlice columns of a gradient: a wider one takes two launches.
+// Hopper's kernel for the passes of backward_tile.cuh: a persistent block with one warp that loads
+// and up to two warpgroups that compute 64 rows each.
+#include "cuda/backward_tile.cuh"
 #include "cuda/query_gradient.cuh"
-#include "cuda/tile_gradients.cuh"
 
 namespace attnkit {
 
 using Element = Config::Element;
 constexpr int kGroups = Config::kOwnRows / kGroupRows, kStages = Config::kStages;
 constexpr int kStreamed = Config::kStreamedRows;
-
-struct Arguments {
-  const TensorMap &own_head, &own_value, &streamed_head, &streamed_value;
-  const Shape &shape;
-  const Schedule &schedule;
-  const Scoring &scoring;
-  const Mask &mask, &d_mask;
-  const MaskTiles &mask_tiles;
-  const Captured &captured;
-  const RowScratch &scratch;
-  const Rows &d_head, &d_value;
-  float scale;
-  int slice;
-};
 
 using OwnHeadTile = SharedTile<Config::kOwnRows, Config::kHeadDim>;
 using OwnValueTile = SharedTile<Config::kOwnRows, Config::kValueDim>;
@@ -134,22 +112,18 @@ private:
   Cursor<kStages> at_;
 };
 
-class Consumer {
+class Consumer : BackwardTile {
 public:
   DEVICE Consumer(const Arguments &arguments, Shared &shared, int group)
-      : in_(arguments), shared_(shared), group_(group),
+      : BackwardTile(arguments, group), shared_(shared),
         fused_(shared.fused_room(), shared.fused_pipeline, shared.own_head, group) {}
 
   DEVICE void run() {
     shared_.queue.drain([&](const Work &work, int steps) {
-      d_head_.clear();
-      d_value_.clear();
+      clear();
       if (steps > 0)
         accumulate(work, steps);
-      if constexpr (Config::kScoreGradient && !Config::kDeltas)
-        store<Config::kHeadDim>(work, d_head_, in_.scale, in_.d_head);
-      if constexpr (Config::kValueGradient)
-        store<Config::kValueDim>(work, d_value_, in_.scoring.keep_factor, in_.d_value);
+      store_gradients(work);
     });
     fused_.drain();
   }
@@ -164,12 +138,7 @@ private:
 #pragma unroll 1
     for (int left = steps - Config::kFused; left > 0; --left)
       step<Config::kFused>(work);
-    if constexpr (Config::kDeltas)
-      add_deltas(work);
-    if constexpr (Config::kRemainders)
-      FOR_UNROLLED (half, 2)
-        store_remainder(work, in_.shape, in_.scratch, in_.scoring, own_row(work, half),
-                        d_head_.at(half, 0));
+    store_row_sums(work);
     if constexpr (Config::kFused) {
       SumBlock partial;
       fused_.wait();
@@ -186,9 +155,7 @@ private:
     const auto &head = shared_.head[at_.stage()];
     const auto &value = shared_.value[at_.stage()];
     ScoreTile scores, d_scores;
-    ScoreFragments weights, d_score_fragments, d_changed;
-    const bool adds_extra_gradients =
-        Config::kExtraGradients && first_column<Config::kHeadDim>(d_head_) == 0;
+    StepTerms terms;
 
     shared_.pipeline.wait(at_);
     start_matmul<Element, false>(scores, own_rows(shared_.own_head), k_major(head));
@@ -197,63 +164,19 @@ private:
 
     TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, in_.captured, work,
                     shared_.steps[at_.stage()], group_);
-    rows_.streamed = shared_.rows[at_.stage()];
-    const bool has_large_lse = rows_.has_large_lse();
-    const auto lse = [&] {
-      const int head = shared_.steps[at_.stage()].head;
-      return in_.scratch.lse + work.lse_row(in_.shape, head);
-    };
+    const bool has_large_lse = read_row_terms(shared_.rows[at_.stage()]);
+    const auto lse = [&] { return first_lse(work, shared_.steps[at_.stage()].head); };
     finish_matmuls<kScore>(scores);
-    tile.cap(scores);
-    // The weights are worked out while dP is still running, unless the slope needs what they
-    // overwrite. The gradients of a mask and of captured tensors lack the slope, so then we copy.
-    constexpr bool kNeedsCapped = Config::kSoftcap || Hook::kDerivativeReadsScore;
-    constexpr bool kSlopeFirst =
-        kScore && kNeedsCapped && !Config::kExtraGradients && !Config::kDeltas;
-    ScoreTile capped;
-    if constexpr (!kSlopeFirst)
-      capped = scores;
-    if constexpr (!kSlopeFirst)
-      recompute_weights(tile, rows_, has_large_lse, lse, scores);
-    if constexpr (Config::kRemainders)
-      return add_up_rows(scores);
-    if constexpr (kScore) {
+    weigh(tile, has_large_lse, lse, scores, terms);
+    if constexpr (kScore)
       finish_matmuls<0>(d_scores);
-      centre_gradients(
-          tile, rows_, in_.scoring.keep_factor, d_scores, [&](int half, int slot, bool kept) {
-            float &score = scores.at(half, slot);
-            d_scores.at(half, slot) *= kSlopeFirst ? tile.slope(half, slot, score) : score;
-            if (!kSlopeFirst && !kept)
-              score = 0.0f;
-          });
-      if constexpr (kSlopeFirst) {
-        recompute_weights(tile, rows_, has_large_lse, lse, scores);
-        FOR_EACH_SCORE (half, slot)
-          d_scores.at(half, slot) = times_or_zero(scores.at(half, slot), d_scores.at(half, slot));
-      }
-      if constexpr (Config::kDeltas)
-        return add_up_rows(d_scores);
-      if (!Hook::kScore && adds_extra_gradients)
-        add_mask_gradient(tile, in_.d_mask, d_scores);
-      if constexpr (Hook::kScore && Config::kExtraGradients)
-        d_changed.round_from(d_scores);
-      if constexpr ((Config::kSoftcap || Hook::kHasSlope) && !kSlopeFirst)
-        FOR_EACH_SCORE (half, slot)
-          d_scores.at(half, slot) =
-              times_or_zero(d_scores.at(half, slot), tile.slope(half, slot, capped.at(half, slot)));
-      d_score_fragments.round_from(d_scores);
-    }
-    if constexpr (kValue) {
-      weights.round_from(scores);
-      if constexpr (kSlopeFirst || !kScore)
-        tile.drop(weights);
-    }
-    if (Hook::kScore && adds_extra_gradients)
-      add_captured_gradients(tile, in_.captured, capped, d_changed);
+    differentiate(tile, has_large_lse, lse, scores, d_scores, terms);
+    if constexpr (kSumsRows)
+      return release_stage();
     // These options leave no registers to keep the addresses in from step to step.
-    constexpr bool kCrowded = Config::kDropout || Config::kSoftcap || Config::kExtraGradients;
+    constexpr bool kFresh = Config::kDropout || Config::kSoftcap || Config::kExtraGradients;
     if constexpr (Config::kFused)
-      fused_.publish(d_score_fragments, kCrowded ? fresh_lane_index() : lane_index());
+      fused_.publish(terms.d_scores, kFresh ? fresh_lane_index() : lane_index());
 
     SumBlock partial;
     if constexpr (kPreviousQuery)
@@ -261,9 +184,9 @@ private:
     if constexpr (kPreviousQuery)
       fused_.start(partial);
     if constexpr (kValue)
-      start_matmul<Element, true>(d_value_, weights, sliced_rows(value, d_value_));
+      start_matmul<Element, true>(d_value_, terms.weights, sliced_rows(value, d_value_));
     if constexpr (kScore)
-      start_matmul<Element, true>(d_head_, d_score_fragments, sliced_rows(head, d_head_));
+      start_matmul<Element, true>(d_head_, terms.d_scores, sliced_rows(head, d_head_));
     if constexpr (kPreviousQuery)
       fused_.finish<kScore + kValue>(partial, in_.scratch.d_query, previous_row_);
     if constexpr (Config::kFused) {
@@ -278,13 +201,6 @@ private:
     release_stage();
   }
 
-  // Ends a step of a pass that gives one sum for each row.
-  DEVICE void add_up_rows(ScoreTile &terms) {
-    FOR_EACH_SCORE (half, slot)
-      d_head_.at(half, 0) += terms.at(half, slot);
-    release_stage();
-  }
-
   DEVICE void release_stage() {
     shared_.pipeline.release(at_);
     at_.advance();
@@ -293,54 +209,11 @@ private:
   template <class Tile> DEVICE Operand<Tile, false> own_rows(const Tile &tile) const {
     return k_major(tile, group_ * kGroupRows);
   }
-  template <int kDim, int kColumns> DEVICE int first_column(const Accumulator<kColumns> &) const {
-    return kColumns < kDim ? in_.slice * kColumns : 0;
-  }
   template <class Tile, class Sums> DEVICE auto sliced_rows(const Tile &tile, Sums &sums) const {
     return mn_major(tile, u32(first_column<Tile::kColumns>(sums)) / kChunk);
   }
-  DEVICE int own_row(const Work &work, int half) const {
-    return work.first + group_ * kGroupRows + thread_row(half);
-  }
-
-  DEVICE void load_own_row_terms(const Work &work) {
-    const i64 start = work.scratch_row(in_.shape, in_.scratch, work.head);
-    FOR_UNROLLED (half, 2) {
-      const u32 row = lesser(own_row(work, half), work.band.q_len - 1);
-      const RowPair &pair = in_.scratch.pairs[u64(start + row) / 2];
-      rows_.own.lse[half] = pair.lse[row % 2];
-      rows_.own.delta[half] = Config::kDeltas ? 0.0f : pair.delta[row % 2];
-    }
-  }
-  DEVICE void add_deltas(const Work &work) {
-    const i64 start = work.scratch_row(in_.shape, in_.scratch, work.head);
-    FOR_UNROLLED (half, 2) {
-      const int row = own_row(work, half);
-      const float sum = quad_sum(d_head_.at(half, 0));
-      if (row < work.band.q_len && threadIdx.x % 4 == 0)
-        in_.scratch.pairs[u64(start + row) / 2].delta[row % 2] += sum;
-    }
-  }
-
-  template <int kDim, int kColumns>
-  DEVICE void store(const Work &work, Accumulator<kColumns> &sums, float factor,
-                    const Rows &to) const {
-    const int first = first_column<kDim>(sums);
-    FOR_UNROLLED (half, 2) {
-      const int row = own_row(work, half);
-      store_row<Element>(sums, half, factor,
-                         to.at(work.tensor_batch(), work.head, work.own_start() + row) + first,
-                         row < work.own_length() ? to.width - first : 0);
-    }
-  }
-
-  const Arguments &in_;
   Shared &shared_;
-  const int group_;
   FusedGradient fused_;
-  Accumulator<Config::kHeadSlice> d_head_;
-  Accumulator<Config::kValueSlice> d_value_;
-  RowTerms rows_;
   i64 previous_row_;
   Cursor<1> own_at_;
   Cursor<kStages> at_;
@@ -359,11 +232,7 @@ __launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void at
   Shared &shared = dynamic_shared<Shared>();
   allow_overlap();
   if (Config::kPacked && *scratch.bad_offsets) {
-    const int tokens = Config::kOwnsKeys ? shape.kv_len : shape.q_len;
-    if constexpr (Config::kScoreGradient)
-      fill_with_nan(d_head, schedule.heads_per_batch, tokens);
-    if constexpr (Config::kValueGradient)
-      fill_with_nan(d_value, schedule.heads_per_batch, tokens);
+    arguments.fill_results_with_nan();
     return wait_for_overlapped();
   }
   if (threadIdx.x == 0) {

@@ -1,7 +1,7 @@
 // What the backward does row by row, before and after its passes. A block takes one granule of the
 // RowScratch, and the grid covers them all. All its threads share out a mask's gradient.
 #include "common/softmax.h"
-#include "cuda/query_gradient.cuh"
+#include "cuda/query_sums.cuh"
 #include "cuda/work.cuh"
 
 namespace attnkit {
@@ -118,8 +118,8 @@ extern "C" __global__ __launch_bounds__(256) void attnkit_backward_finish(Shape 
   const i64 blocks = (work.scratch_row(shape, scratch, work.head) + first) / kGroupRows * kChunks;
   Accumulator<Config::kHeadDim> sums;
   FOR_UNROLLED (i, Config::kHeadDim / 8) {
-    const float4 *block = warp_sums(scratch.d_query, blocks + i / kSumVectors);
-    const float4 x = __ldg(block + i % kSumVectors * 32 + lane_index());
+    float4 *block = warp_sums(scratch.d_query, blocks + i / kSumVectors);
+    const float4 x = read_sum_vector(block, i % kSumVectors);
     float *values = sums.values + 4 * i;
     values[0] = x.x, values[1] = x.y, values[2] = x.z, values[3] = x.w;
   }

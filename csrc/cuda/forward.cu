@@ -1,9 +1,8 @@
 // The forward pass: a persistent block with one warp that loads and up to three warpgroups that
 // compute 64 query rows each. One warpgroup's softmax runs beside the others' matmuls.
+#include "cuda/forward_tile.cuh"
 #include "cuda/fp8_scores.cuh"
-#include "cuda/head_scales.cuh"
-#include "cuda/tile_scores.cuh"
-#include "cuda/tile_softmax.cuh"
+#include "cuda/producer.cuh"
 
 namespace attnkit {
 
@@ -17,20 +16,6 @@ constexpr int kGroups = Config::kOwnRows / kGroupRows, kStages = Config::kStages
 using Values = SharedTile<Config::kStreamedRows, Config::kValueDim>;
 using ValuesAndOnes = SharedTile<Config::kStreamedRows, Config::kValueDim + Config::kOnes * kChunk>;
 static_assert(!Config::kOnes || (Config::kValueDim % kChunk == 0 && !Config::kDropout));
-
-struct Arguments {
-  const TensorMap &q, &k, &v;
-  const Shape &shape;
-  const Schedule &schedule;
-  const Scoring &scoring;
-  const HeadScales &scales;
-  const Mask &mask;
-  const MaskTiles &mask_tiles;
-  const Captured &captured;
-  const Rows &out;
-  float *lse;
-  const float *key_norms;
-};
 
 struct Shared {
   SharedTile<Config::kOwnRows, Config::kHeadDim> q;
@@ -119,7 +104,7 @@ public:
   DEVICE void run() {
     shared_.queue.drain([&](const Work &work, int steps) {
       if constexpr (Config::kScales)
-        dot_factor_ = in_.scales.of_dots(work.batch, kv_head(work));
+        dot_factor_ = in_.scales.of_dots(work.batch, kv_head_of(work, in_.shape));
       if (kFp8 && steps > 0 && __builtin_expect(needs_16_bits(), false))
         return attend_in_16_bits(work, steps);
       Output out;
@@ -127,13 +112,15 @@ public:
       Softmax softmax;
       if (steps > 0)
         attend(work, steps, softmax, out);
-      store(work, softmax, out);
+      rows().store(work, group_, softmax, out);
     });
   }
 
 private:
-  using Output = Accumulator<Config::kValueDim + Config::kOnes * 8>;
-  using Softmax = TileSoftmax<Element, !Config::kOnes>;
+  using Output = ForwardTile::Output;
+  using Softmax = ForwardTile::Softmax;
+
+  DEVICE ForwardTile rows() const { return {in_, dot_factor_}; }
 
   DEVICE void attend(const Work &work, int steps, Softmax &softmax, Output &out) {
     ScoreFragments weights;
@@ -212,7 +199,7 @@ private:
         start_values(out, weights);
         finish_values(out);
       }
-      store(work, softmax, out);
+      rows().store(work, group_, softmax, out);
     }
   }
 
@@ -238,26 +225,11 @@ private:
     k_at_.advance();
     if (!Config::kQueryInRegisters && last)
       release_q();
-    if (Config::kScales && !folds_scales())
-      scores.scale_rows({dot_factor_, dot_factor_});
-    tile.cap(scores);
-    tile.bias_and_hide(scores);
+    rows().score(tile, scores);
     if constexpr (kRunning)
       (finish_values(out), ...);
-    if constexpr (kDefersAlibi)
-      softmax.weigh(scores, tile.to_log2(), tile.deferred_bias(), weights, out...);
-    else
-      softmax.weigh(scores, tile.to_log2() * folded_scales(), weights, out...);
-    tile.drop(weights);
+    rows().make_weights(tile, softmax, scores, weights, out...);
   }
-
-  // A positive factor on plain dot products joins the scale, which costs no multiplications.
-  DEVICE bool folds_scales() const {
-    return Config::kScales && !Config::kSoftcap && !Config::kAlibi && !Config::kScaleFirst &&
-           in_.scoring.scale.outer * dot_factor_ > 0.0f;
-  }
-  DEVICE float folded_scales() const { return folds_scales() ? dot_factor_ : 1.0f; }
-  DEVICE int kv_head(const Work &work) const { return u32(work.head) / in_.shape.group; }
 
   DEVICE void start_values(Output &out, ScoreFragments &weights) {
     shared_.v_pipeline.wait(v_at_);
@@ -267,29 +239,6 @@ private:
     finish_matmuls<0>(out);
     shared_.v_pipeline.release(v_at_);
     v_at_.advance();
-  }
-
-  DEVICE void store(const Work &work, Softmax &softmax, Output &out) const {
-    const bool has_sink = Config::kSinks && work.in_sequence(in_.shape);
-    const float sink = has_sink ? in_.scoring.sinks[work.head] : -infinity();
-    const int batch = work.tensor_batch(), head = work.head;
-    const float to_score =
-        in_.scoring.scale.to_score<Config::kScaleFirst || kDefersAlibi>() * folded_scales();
-    float gain = Config::kDropout ? in_.scoring.keep_factor : 1.0f;
-    if constexpr (Config::kScales)
-      gain *= in_.scales.v.at(work.batch, kv_head(work));
-    FOR_UNROLLED (half, 2) {
-      const float total = Config::kOnes ? out.at(half, Output::kSlots - 1) : softmax.total(half);
-      const RowResult result = Config::kSinks ? softmax.finish(half, to_score, total, sink)
-                                              : softmax.finish(half, to_score, total);
-      const int row = work.first + group_ * kGroupRows + thread_row(half);
-      const int token = work.q_start + row;
-      const bool present = row < work.band.q_len;
-      store_row<Element>(out, half, result.factor * gain, in_.out.at(batch, head, token),
-                         present ? in_.out.width : 0);
-      if (in_.lse && present && threadIdx.x % 4 == 0)
-        in_.lse[work.lse_row(in_.shape, head) + row] = result.lse();
-    }
   }
 
   const Arguments &in_;
@@ -312,9 +261,7 @@ __launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void at
                             mask, mask_tiles, captured, out,   lse,      key_norms};
   Shared &shared = held_dynamic_shared<Shared>();
   if (Config::kPacked && has_bad_offsets(shape, faults)) {
-    fill_with_nan(out, shape.heads, shape.q_len);
-    if (lse)
-      fill_rows(i64(shape.heads) * shape.q_len, 1, kNanBits, [&](i64 row) { return lse + row; });
+    arguments.fill_results_with_nan();
     return wait_for_overlapped();
   }
   if (threadIdx.x == 0) {

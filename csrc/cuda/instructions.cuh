@@ -157,6 +157,9 @@ DEVICE void store_shared(u32 address, uint4 x) {
                "r"(x.z), "r"(x.w)
                : "memory");
 }
+DEVICE void store_shared(u32 address, u32 word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
 
 DEVICE void load_matrices_transposed(u32 (&x)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -34,6 +34,21 @@ DEVICE RankedTile first_keys_first(const TileOrder &order, int index) {
   return {head, rank + 1};
 }
 
+// Calls `visit(work)` for a place in the schedule, if it has any rows. A pair has a `second` tile.
+template <class Visit>
+DEVICE void visit_work(const Shape &shape, const Schedule &schedule, int index, bool second,
+                       Visit &visit) {
+  const TileOrder &order = schedule.order;
+  const auto [head, rank] = schedule.paired                    ? order.paired(index, second)
+                            : Hook::kMask && Config::kOwnsKeys ? first_keys_first(order, index)
+                                                               : order.longest_first(index);
+  const int tile = Config::kOwnsKeys ? rank : order.tiles - 1 - rank;
+  const u32 heads = schedule.heads_per_batch;
+  Work work;
+  if (rank >= 0 && locate(shape, head / heads, head % heads, tile, Config::kOwnRows, work))
+    visit(work);
+}
+
 // Calls `visit(work)` for each tile that falls to this block.
 template <class Visit>
 DEVICE void for_each_work(const Shape &shape, const Schedule &schedule, Visit visit) {
@@ -41,14 +56,7 @@ DEVICE void for_each_work(const Shape &shape, const Schedule &schedule, Visit vi
   const int count = schedule.paired ? order.pair_count() : order.count();
   bool second = false;
   for (int index = blockIdx.x; index < count;) {
-    const auto [head, rank] = schedule.paired                    ? order.paired(index, second)
-                              : Hook::kMask && Config::kOwnsKeys ? first_keys_first(order, index)
-                                                                 : order.longest_first(index);
-    const int tile = Config::kOwnsKeys ? rank : order.tiles - 1 - rank;
-    const u32 heads = schedule.heads_per_batch;
-    Work work;
-    if (rank >= 0 && locate(shape, head / heads, head % heads, tile, Config::kOwnRows, work))
-      visit(work);
+    visit_work(shape, schedule, index, second, visit);
     second = schedule.paired && !second;
     if (second)
       continue;
@@ -74,10 +82,11 @@ public:
             (first_slot + work.first / kOwn) * mask.own_stride;
   }
 
-  DEVICE int count() const {
+  // A template, since Turing has no `__reduce_add_sync`.
+  template <class Count = int> DEVICE Count count() const {
     if constexpr (!Config::kMask)
       return range_.count();
-    int count = 0;
+    Count count = 0;
 #pragma unroll 1
     for (int top = last_group(); top * 32 + 32 > range_.begin; top -= 32)
       count += __popc(visible_in(top - lane_index()));
@@ -93,21 +102,45 @@ public:
       int mixed = 0;
 #pragma unroll 1
       for (int end = range_.end; end > range_.begin;) {
-        // Each lane looks at one group, so a long run of empty tiles is soon passed.
-        const int top = (end - 1) >> 5;
-        const u32 own = visible_in(top - lane_index(), end), lanes = __ballot_sync(kAllLanes, own);
-        if (!lanes) {
-          end = (top - 31) * 32;
-          continue;
-        }
-        const int lane = __ffs(lanes) - 1;
-        end = (top - lane) * 32 + 31 - __clz(__shfl_sync(kAllLanes, own, lane));
-        visit(masked_step(end, mixed));
+        if (find_visible(end))
+          visit(masked_step(end, mixed));
       }
     }
   }
 
+  // The same steps, one for each call. False if there are no more.
+  struct Place {
+    int end = 1 << 30, mixed = 0;
+  };
+  DEVICE bool next(Place &place, Step &step) const {
+    int &end = place.end = lesser(place.end, range_.end);
+    if constexpr (Config::kMask) {
+#pragma unroll 1
+      while (end > range_.begin)
+        if (find_visible(end))
+          return step = masked_step(end, place.mixed), true;
+      return false;
+    }
+    --end;
+    step = {end * Config::kStreamedRows, edge_flag(end), head_};
+    return end >= range_.begin;
+  }
+
 private:
+  // Moves `end` back to the last tile before it that is not empty, or else past 32 groups of them.
+  DEVICE bool find_visible(int &end) const {
+    // Each lane looks at one group, so a long run of empty tiles is soon passed.
+    const int top = (end - 1) >> 5;
+    const u32 own = visible_in(top - lane_index(), end), lanes = __ballot_sync(kAllLanes, own);
+    if (!lanes) {
+      end = (top - 31) * 32;
+      return false;
+    }
+    const int lane = __ffs(lanes) - 1;
+    end = (top - lane) * 32 + 31 - __clz(__shfl_sync(kAllLanes, own, lane));
+    return true;
+  }
+
   DEVICE bool is_scanned() const { return Hook::kMask || mask_.states; }
   DEVICE int last_group() const { return (range_.end - 1) >> 5; }
   DEVICE const TileStates &states(int group) const {

@@ -3,17 +3,9 @@
 // warpgroup computes some columns of dQ from all warpgroups' keys.
 #pragma once
 #include "cuda/pipeline.cuh"
-#include "cuda/tiles.cuh"
+#include "cuda/query_sums.cuh"
 
 namespace attnkit {
-
-// The sums are kept in register order, so that a warp's part of a 64x64 block is contiguous.
-using SumBlock = Accumulator<kChunk>;
-constexpr int kSumVectors = kChunk / 8, kWarpSumVectors = 32 * kSumVectors;
-
-DEVICE float4 *warp_sums(float4 *sums, i64 block) {
-  return sums + (block * 4 + threadIdx.x / 32 % 4) * kWarpSumVectors;
-}
 
 // It runs one step behind the rest, so that no warpgroup waits for another's current softmax.
 template <class Element, class KeyTile, int kQueries, bool kStaged> class QueryGradient {

@@ -16,14 +16,15 @@ struct LinearBias {
 
 // A tile's entries times a positive `to_log2` are its scores as logarithms to base 2.
 // Without kSums the caller adds the weights up, and hands their totals to `finish`.
-template <class Element, bool kSums = true> class TileSoftmax {
+// Without kHoldsShifts it saves two registers, and each tile starts one instruction later.
+template <class Element, bool kSums = true, bool kHoldsShifts = true> class TileSoftmax {
 public:
   // Turns scores into unnormalised weights, and brings `earlier` tiles to the same scale.
   template <int kColumns, class... Earlier>
   DEVICE void weigh(Accumulator<kColumns> &scores, float to_log2,
                     Fragments<Element, kColumns> &weights, Earlier &...earlier) {
     const auto exponent = [&](int half, int slot) {
-      return fast_fma(scores.at(half, slot), to_log2, shifts_[half]);
+      return fast_fma(scores.at(half, slot), to_log2, shift(half, to_log2));
     };
     float sums[2];
     if (!settled_ || !attempt(exponent, weights, sums))
@@ -37,7 +38,7 @@ public:
                     Fragments<Element, kColumns> &weights, Earlier &...earlier) {
     const auto exponent = [&](int half, int slot) {
       const float slope = bias.slope * kLog2E;
-      const float start = fast_fma(slope, bias.start + diagonal(half, 0), shifts_[half]);
+      const float start = fast_fma(slope, bias.start + diagonal(half, 0), shift(half, kLog2E));
       return fast_fma(scores.at(half, slot), to_log2, fast_fma(slope, slot_column(slot), start));
     };
     float sums[2];
@@ -74,6 +75,11 @@ private:
   static constexpr u32 kTopExponentBits = 0x40004000;
   // A maximum that has just grown by this much, as under ALiBi, is likely to go on growing.
   static constexpr float kSteep = 0x1p-8f;
+
+  // What the multiply-add subtracts, once the maxima have settled.
+  DEVICE float shift(int half, float to_log2) const {
+    return kHoldsShifts ? shifts_[half] : fast_fma(max_[half], -to_log2, -kLift);
+  }
 
   // Finds the maxima. It subtracts them before it multiplies, which is exact at any size.
   template <int kColumns, class... Earlier>
@@ -131,7 +137,7 @@ private:
   }
 
   float max_[2] = {-infinity(), -infinity()}, sums_[2] = {};
-  float shifts_[2]; // what the multiply-add subtracts. Working it out anew would delay each tile
+  float shifts_[2];
   bool settled_ = false; // whether the maxima are worth keeping for the next tile
 };
 

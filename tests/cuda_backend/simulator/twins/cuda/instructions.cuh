@@ -81,6 +81,9 @@ inline uint4 &shared_unit(u32 address) {
 }
 inline uint4 load_shared(u32 address) { return shared_unit(address); }
 inline void store_shared(u32 address, uint4 x) { shared_unit(address) = x; }
+inline void store_shared(u32 address, u32 word) {
+  *reinterpret_cast<u32 *>(machine::shared_at(address, 4)) = word;
+}
 
 inline void start_copy(u32 destination, const void *source, bool present) {
   const uint4 data = present ? __ldg(static_cast<const uint4 *>(source)) : uint4{};
@@ -102,6 +105,16 @@ template <int kPending> void wait_for_copy_groups() {
   machine::complete(machine::kCopies, kPending);
 }
 
+// A test may switch this on. A bank conflict is no error, but it halves a read's speed at least.
+constexpr bool kFaultsOnBankConflicts = false;
+inline void check_banks(machine::Lanes<u32> rows) {
+  u32 used = 0;
+  for (int lane = 0; kFaultsOnBankConflicts && lane < 32; ++lane)
+    used |= 1u << (lane / 8 * 8 + rows[lane] / 16 % 8);
+  if (kFaultsOnBankConflicts && ~used)
+    machine::fault("a bank conflict");
+}
+
 // Lanes 8i to 8i + 7 name the rows of matrix i. Each lane holds one word of each matrix.
 inline u32 &matrix_word(machine::Lanes<u32> rows, int matrix) {
   const u32 row = rows[matrix * 8 + lane_index() / 4];
@@ -109,11 +122,13 @@ inline u32 &matrix_word(machine::Lanes<u32> rows, int matrix) {
 }
 inline void load_matrices(u32 (&x)[4], u32 address) {
   const auto rows = machine::all_lanes(address);
+  check_banks(rows);
   for (int i = 0; i < 4; ++i)
     x[i] = matrix_word(rows, i);
 }
 inline void load_matrices_transposed(u32 (&x)[4], u32 address) {
   const auto rows = machine::all_lanes(address);
+  check_banks(rows);
   for (int i = 0; i < 4; ++i) {
     const auto element = [&](int row) {
       return reinterpret_cast<u16 *>(&shared_unit(rows[i * 8 + row]))[lane_index() / 4];
