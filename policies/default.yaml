@@ -11,6 +11,7 @@ extends:
   - cdna-serving
   - rdna
   - mma-serving
+  - mma
   - sm80
   - sm86
   - sm90

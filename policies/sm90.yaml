@@ -28,16 +28,18 @@ rules:
   # A decode loop has a new length at each step, and would wait for an estimate each time.
   - name: stream-K with 16-row tiles for decoding from a long cache, which bandwidth limits
     when:
+      arch: sm90
       backend: cuda
       op: forward
       q_len: {max: 2}
       any: [{kv_len: {above: 1024}}, {has: gqa, kv_len: {above: 256}, tiles_per_unit: {min: 4}}]
     set: {schedule: stream_k, block_m: 16, block_n: 128, prefetch: true}
   - name: plain tiles for decoding from a short cache, where the launch takes most of the time
-    when: {backend: cuda, op: forward, q_len: {max: 2}, kv_len: {above: 128}}
+    when: {arch: sm90, backend: cuda, op: forward, q_len: {max: 2}, kv_len: {above: 128}}
     set: {schedule: tiles, block_m: 64, block_n: 128, prefetch: true}
   - name: plain tiles for a few queries on a small grid, where the launch takes most of the time
     when:
+      arch: sm90
       backend: cuda
       op: forward
       q_len: {max: 64}
@@ -46,6 +48,7 @@ rules:
     set: {schedule: tiles}
   - name: stream-K with the largest tiles for a chunk of queries over a long GQA cache
     when:
+      arch: sm90
       backend: cuda
       op: forward
       has: gqa
@@ -58,6 +61,7 @@ rules:
 
   - name: small tiles for a short sequence with a window and softcap, to waste less at the window's edges
     when:
+      arch: sm90
       backend: cuda
       op: forward
       has: [window, softcap]
@@ -67,6 +71,7 @@ rules:
     set: {block_m: 64, block_n: 64}
   - name: three warpgroups for a long sequence with a window and softcap, to overlap more of the tanh
     when:
+      arch: sm90
       backend: cuda
       op: forward
       has: [window, softcap]
@@ -82,6 +87,7 @@ rules:
     set: {block_m: 64, block_n: 64}
   - name: 128x128 tiles under a window, a mask or packing, whose skipped keys the estimate cannot count
     when:
+      arch: sm90
       backend: cuda
       op: forward
       q_len: {above: 256}
@@ -91,10 +97,11 @@ rules:
       any: [{has: window}, {has: mask}, {has: mask_mod}, {has: varlen}]
     set: {block_m: 128, block_n: 128, schedule: tiles}
   - name: 128x128 tiles for a BlockMask, to line up with its usual blocks
-    when: {backend: cuda, op: forward, has: block_mask, q_len: {above: 256}}
+    when: {arch: sm90, backend: cuda, op: forward, has: block_mask, q_len: {above: 256}}
     set: {block_m: 128, block_n: 128}
   - name: 64-row tiles on a small grid, to waste less at the edges of a window or a packed sequence
     when:
+      arch: sm90
       backend: cuda
       op: forward
       head_dim: {max: 128}
@@ -103,16 +110,18 @@ rules:
     set: {block_m: 64}
   - name: no paired schedule under a window, a mask or packing, where pairs of tiles take unequal times
     when:
+      arch: sm90
       backend: cuda
       op: [forward, backward]
       any: [{has: window}, {has: mask}, {has: mask_mod}, {has: varlen}]
     set: {schedule: tiles}
 
   - name: a separate dQ pass for a single tile, where summing dQ in float32 would cost more
-    when: {backend: cuda, op: backward, q_len: {max: 64}, kv_len: {max: 64}}
+    when: {arch: sm90, backend: cuda, op: backward, q_len: {max: 64}, kv_len: {max: 64}}
     set: {backward: split}
   - name: no paired schedule for the backward pass of wide heads on a small grid, whose passes overlap
     when:
+      arch: sm90
       backend: cuda
       op: backward
       head_dim: {above: 128, max: 256}
@@ -123,6 +132,7 @@ rules:
   # The table ends at head dim 256.
   - name: 64-row tiles for head dims above 256 with few queries, to use more compute units
     when:
+      arch: sm90
       backend: cuda
       op: forward
       head_dim: {above: 256}
@@ -130,6 +140,7 @@ rules:
     set: {block_m: 64}
   - name: paired causal tiles for head dims above 384, where two waves then become one
     when:
+      arch: sm90
       backend: cuda
       op: forward
       has: causal
@@ -139,10 +150,11 @@ rules:
     set: {block_m: 64, block_n: 96, prefetch: false, schedule: paired}
   - name: a separate dQ pass for head dims above 256, which leave no registers to fuse it
     when:
+      arch: sm90
       backend: cuda
       op: backward
       any: [{head_dim: {above: 256}}, {value_dim: {above: 256}}]
     set: {backward: split}
   - name: the paired schedule for causal head dims above 256, since the L2 cache holds only one head
-    when: {backend: cuda, op: backward, has: causal, head_dim: {above: 256}}
+    when: {arch: sm90, backend: cuda, op: backward, has: causal, head_dim: {above: 256}}
     set: {schedule: paired}

@@ -7,7 +7,7 @@ from functools import cache
 from attnkit.backends.common.op_table import Op
 from attnkit.backends.common.streams import StreamingBackend
 from attnkit.backends.cuda import backward_passes, estimates, forward, serving
-from attnkit.backends.cuda.chips import CHIPS
+from attnkit.backends.cuda.chips import CHIPS, MMA_ARCHS
 from attnkit.backends.cuda.compiler import nvrtc_version
 from attnkit.dispatch.backend import Chooser, Knobs
 from attnkit.dispatch.capability import Capability, Exclusion
@@ -27,16 +27,28 @@ _SIZES = {
     "q_len": range(2**28 + 1),
     "kv_len": range(2**28 + 1),
 }
+_MMA_LIMITS = (
+    *(
+        Exclusion(
+            archs=MMA_ARCHS,
+            sizes={size: range(257, 513)},
+            reason=f"takes a {size} above 256 on Hopper only",
+        )
+        for size in ("head_dim", "value_dim")
+    ),
+    Exclusion(archs=("sm75",), dtypes=("bfloat16",), reason="Turing multiplies no bfloat16"),
+)
+_NO_FP8 = Exclusion(archs=MMA_ARCHS, dtypes=serving.FP8, reason="takes dense FP8 on Hopper only")
 
 
 def _dense(*exclusions: Exclusion, fp8: bool = False) -> Capability:
     return Capability(
         dtypes=("float16", "bfloat16", *(serving.FP8 if fp8 else ())),
         features=(*_FEATURES, "scales") if fp8 else _FEATURES,
-        archs=("sm90",),
+        archs=tuple(CHIPS),
         sizes=_SIZES,
         alignment=16,
-        exclusions=exclusions,
+        exclusions=(*exclusions, *_MMA_LIMITS, *[_NO_FP8] * fp8),
     )
 
 

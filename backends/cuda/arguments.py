@@ -32,6 +32,7 @@ SCORING = Struct(
     "scale.outer_log2:f scale.outer_inverse:f drop_threshold:I keep_factor:f seed_in_memory:i",
 )
 ROWS = Struct("Rows", "data:P batch_stride:q head_stride:q row_stride:q width:i")
+SOURCE = Struct("Source", "data:P batch_stride:q head_stride:q row_stride:q")
 MASK = Struct(
     "Mask",
     "entries:P head_scales:P batch_stride:q head_stride:q row_stride:q key_stride:q type:i "
@@ -106,6 +107,18 @@ def pack_head_scales(steps: Recorder, call: ForwardCall) -> Parameter:
 
 def pack_rows(steps: Recorder, tensor: Tensor) -> Parameter:
     return ROWS.pack(steps.address(tensor), *tensor.stride()[:3], tensor.shape[3])
+
+
+def pack_source(steps: Recorder, tensor: Tensor) -> Parameter:
+    return SOURCE.pack(steps.address(tensor), *(2 * stride for stride in tensor.stride()[:3]))
+
+
+def pack_key_sources(steps: Recorder, k: Tensor, v: Tensor) -> list[Parameter]:
+    """Those of k and v, which follow `Recorder.keys`."""
+    if steps.keys is None:
+        return [pack_source(steps, k), pack_source(steps, v)]
+    pairs = (k, steps.keys.k_strides), (v, steps.keys.v_strides)
+    return [SOURCE.pack(steps.address(tensor), *strides) for tensor, strides in pairs]
 
 
 def pack_mask(steps: Recorder, mask: Tensor | None, head_scales: Tensor | None = None) -> Parameter:

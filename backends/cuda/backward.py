@@ -16,7 +16,6 @@ from attnkit.backends.cuda.arguments import (
     pack_rows,
     pack_scoring,
     pack_shape,
-    tensor_map,
     tile_count,
 )
 from attnkit.backends.cuda.backward_passes import (
@@ -25,9 +24,18 @@ from attnkit.backends.cuda.backward_passes import (
     pass_shapes,
     remainder_shape,
 )
+from attnkit.backends.cuda.chips import target_of
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.loads import group_shares
-from attnkit.backends.cuda.passes import CHUNK, Pass, padded_dims, slice_width
+from attnkit.backends.cuda.mma_tiles import MMA_SLICE
+from attnkit.backends.cuda.passes import (
+    CHUNK,
+    GROUP_ROWS,
+    Pass,
+    on_hopper,
+    padded_dims,
+    slice_width,
+)
 from attnkit.backends.cuda.runtime import Function, Gpu, compile_all, gpu_at
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.calls import BackwardCall, ForwardCall
@@ -58,7 +66,10 @@ class Backward(PreparingKernel):
         extra_gradients = self._mask_gradient or "captured_grad" in features
         self._sum_bytes = -(-head_dim // CHUNK) * CHUNK * 4 * self._fused
         self._row_bytes = 2 * (head_dim + value_dim) + self._sum_bytes
-        self._granule = math.lcm(*(s.tiling.streamed for s in shapes if s.tiling.owns_keys))
+        self._granule = math.lcm(
+            GROUP_ROWS if self._fused else 1,
+            *(s.tiling.streamed for s in shapes if s.tiling.owns_keys),
+        )
         self._scales_first = not features.isdisjoint(
             ("alibi", "float_mask", "score_mod", "nonpositive_scale")
         )
@@ -69,6 +80,7 @@ class Backward(PreparingKernel):
         ]
         rows = Program(
             path="cuda/backward_rows.cu",
+            target=target_of(problem.device),
             dtype=problem.dtype,
             constants={
                 "head_dim": head_dim,
@@ -90,6 +102,8 @@ class Backward(PreparingKernel):
     def _pass(self, shape: PassShape, extra_gradients: bool) -> Pass:
         dims = padded_dims(self._problem)
         head_slice, value_slice = map(slice_width, dims)
+        if shape.slices > 1 and not on_hopper(self._problem):
+            head_slice = MMA_SLICE
         return Pass(
             self._problem,
             shape.tiling,
@@ -177,8 +191,8 @@ class Backward(PreparingKernel):
             own, streamed = (q, backward.d_out), (k, v)
             if owns_keys:
                 own, streamed = streamed, own
-            maps = [tensor_map(steps, x, run.tiling.own, run.packed) for x in own]
-            maps += [tensor_map(steps, x, run.tiling.streamed, run.packed) for x in streamed]
+            maps = [run.input(steps, x, run.tiling.own) for x in own]
+            maps += [run.input(steps, x, run.tiling.streamed) for x in streamed]
             schedule = run.schedule(gpu, call, k.shape[1] * shares if owns_keys else heads)
             mask_tiles = run.scan_mask(steps, call)
             # Only the first gradients wait for the row terms. The others take the units that are
@@ -221,7 +235,8 @@ class Backward(PreparingKernel):
         if run.scans(call) and q_len <= cached <= q_len * group / 2:
             # A mask's tiles may lie anywhere, so the L2 cache must hold all the rows in flight.
             return group
-        together = 1 if run.scans(call) else sum(slices for _, slices in self._passes)
+        overlap = on_hopper(self._problem) and not run.scans(call)
+        together = sum(slices for _, slices in self._passes) if overlap else 1
         return group_shares(group, rows, waves, run.is_uneven(call), together)
 
 

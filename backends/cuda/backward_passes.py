@@ -6,12 +6,15 @@ fit together, dV gets a pass of its own. dQ is fused into the dK pass, or has it
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 
+from attnkit.backends.cuda.mma_tiles import MMA_SLICE, backward_tiling, promise
 from attnkit.backends.cuda.passes import (
     GROUP_ROWS,
     SCHEDULES,
     Tiling,
+    on_hopper,
     padded_dims,
     rooms,
     slice_width,
@@ -22,6 +25,9 @@ from attnkit.dispatch.problem import Problem
 from attnkit.functions.kernel_form import for_kernels
 
 _WIDTHS = (128, 96, 64, 48, 32)
+_MMA_WIDTHS = (64, 32, 16)
+_MMA_SMALLEST = (64, 16, False)
+"""Own rows, streamed rows and `prefetch`. Given enough passes, these fit every problem."""
 _TILE_REGISTERS = 208
 _BARRIER_BYTES = 1024
 _STAGING_BYTES_PER_ROW = 256
@@ -29,16 +35,16 @@ _STAGING_BYTES_PER_ROW = 256
 
 @dataclass(frozen=True, kw_only=True)
 class PassShape:
-    """One specialisation of csrc/cuda/backward.cu."""
+    """One specialisation of csrc/cuda/backward.cu or mma/backward.cu."""
 
     tiling: Tiling
     score_gradient: bool
     value_gradient: bool
     fused: bool
-    slices: int
+    slices: int = 1
     """How many launches share the columns of its result."""
-    staged_sums: bool
-    producer_registers: int
+    staged_sums: bool = False
+    producer_registers: int = 0
     deltas: bool = False
     """Whether it gives exact deltas in place of dQ."""
     remainders: bool = False
@@ -112,6 +118,8 @@ def pass_shapes(problem: Problem, knobs: Knobs) -> list[PassShape] | None:
     """The passes for these knobs, which describe the dK pass. The others take the widest tile."""
     rows, keys, prefetch = int(knobs["block_m"]), int(knobs["block_n"]), bool(knobs["prefetch"])
     fused = knobs["backward"] == "fused"
+    if not on_hopper(problem):
+        return _mma_shapes(problem, keys, rows, prefetch, fused)
     if fused and rows % GROUP_ROWS:
         return None
 
@@ -131,9 +139,57 @@ def pass_shapes(problem: Problem, knobs: Knobs) -> list[PassShape] | None:
     return found if len(found) == len(shapes) else None
 
 
+def _mma_shape(
+    problem: Problem, own: int, streamed: int, prefetch: bool, gradients: str
+) -> PassShape | None:
+    """As `_shape`, for the `mma.sync` kernel."""
+    owns_keys = gradients != "q"
+    tiles = Tiling(own=own, streamed=streamed, stages=1 + prefetch, owns_keys=owns_keys)
+    # On Turing even the smallest tiles leave no room for all of a wide dK or dQ.
+    may_slice = gradients in ("k", "q") and (own, streamed, prefetch) == _MMA_SMALLEST
+    for slices in (1, 2) if may_slice and padded_dims(problem)[0] > MMA_SLICE else (1,):
+        if tiling := backward_tiling(problem, tiles, gradients, _copies_scores(problem), slices):
+            return PassShape(
+                tiling=tiling,
+                score_gradient=gradients != "v",
+                value_gradient="v" in gradients,
+                fused=owns_keys and "q" in gradients,
+                slices=slices,
+            )
+    return None
+
+
+@lru_cache(maxsize=4)
+def _likeliest(problem: Problem, prefetch: bool, gradients: str) -> PassShape | None:
+    """For a pass that holds less than the dK pass, and so may have room for larger tiles."""
+    tiles = product((128, 64), _MMA_WIDTHS, {False, prefetch})
+    fitting = filter(None, (_mma_shape(problem, *tile, gradients) for tile in tiles))
+    return max(fitting, key=lambda shape: promise(shape.tiling), default=None)
+
+
+def _mma_shapes(
+    problem: Problem, keys: int, rows: int, prefetch: bool, fused: bool
+) -> list[PassShape] | None:
+    main = "qk" if fused else "k"
+    shapes = [_mma_shape(problem, keys, rows, prefetch, main + "v")]
+    may_part = sum(padded_dims(problem)) > 256 or (keys, rows, prefetch) == _MMA_SMALLEST
+    if shapes == [None] and may_part:
+        shapes = [
+            _mma_shape(problem, keys, rows, prefetch, main),
+            _likeliest(problem, prefetch, "v"),
+        ]
+    if not fused:
+        shapes.append(_likeliest(problem, prefetch, "q"))
+    found = [shape for shape in shapes if shape]
+    return found if len(found) == len(shapes) else None
+
+
 def delta_shape(problem: Problem) -> PassShape:
     """The pass for `BackwardCall.needs_exact_delta`, whose small tiles fit every problem."""
-    shape = _shape(problem, GROUP_ROWS, _WIDTHS[-1], False, "q")
+    if on_hopper(problem):
+        shape = _shape(problem, GROUP_ROWS, _WIDTHS[-1], False, "q")
+    else:
+        shape = _mma_shape(problem, *_MMA_SMALLEST, "q")
     assert shape
     return replace(shape, deltas=True)
 
@@ -145,6 +201,10 @@ def remainder_shape(problem: Problem) -> PassShape:
 
 def variants(problem: Problem) -> list[Knobs]:
     forms = ("split",) if "deterministic" in problem.features else ("fused", "split")
+    if on_hopper(problem):
+        choices = product((True, False), (128, 64), forms, (128, 64, 48, 32), SCHEDULES)
+    else:
+        choices = product((True, False), (128, 64, 256), forms, (*_MMA_WIDTHS, 128), SCHEDULES[:1])
     candidates: list[Knobs] = [
         {
             "block_m": rows,
@@ -153,8 +213,9 @@ def variants(problem: Problem) -> list[Knobs]:
             "backward": form,
             "schedule": order,
         }
-        for prefetch, keys, form, rows, order in product(
-            (True, False), (128, 64), forms, (128, 64, 48, 32), SCHEDULES
-        )
+        for prefetch, keys, form, rows, order in choices
     ]
-    return [knobs for knobs in candidates if pass_shapes(problem, knobs)]
+    fitting = [(knobs, shapes) for knobs in candidates if (shapes := pass_shapes(problem, knobs))]
+    if not on_hopper(problem):
+        fitting.sort(key=lambda pair: (-len(pair[1]), promise(pair[1][0].tiling)), reverse=True)
+    return [knobs for knobs, _ in fitting]

@@ -1,7 +1,8 @@
 """Specialises a kernel's source and compiles it with NVRTC, through the disk cache."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from threading import Lock
 from typing import Any
 
@@ -31,6 +32,8 @@ class Program:
     dtype: str
     constants: Mapping[str, int | bool]
     """In Python's spelling: `head_dim` becomes `Config::kHeadDim`."""
+    if_it_spills: Mapping[str, int | bool] = field(default_factory=dict)
+    """Other values for some constants, which give up speed for registers."""
     formats: Mapping[str, str] = field(default_factory=dict)
     """Dtypes beside `Config::Element`, which is `dtype`: `page` becomes `Config::Page`.
     There are matmuls of `dtype` and of `dotted`."""
@@ -86,7 +89,12 @@ def nvrtc_version() -> tuple[int, int]:
 def cubin(program: Program) -> bytes:
     """The compiled program, from the disk cache if it is there."""
     headers = read_sources(program.path).values()
-    key = [program.source(), *headers, *program.options, str(nvrtc_version())]
+    key = [
+        program.source(),
+        *headers,
+        *program.options,
+        str((nvrtc_version(), program.if_it_spills)),
+    ]
     # Variants that differ only in their launch share a program, and are built side by side.
     with _compiling.setdefault(key[0], Lock()):
         return cached("cuda", key, lambda: compile_program(program)[0])
@@ -94,6 +102,13 @@ def cubin(program: Program) -> bytes:
 
 def compile_program(program: Program) -> tuple[bytes, str]:
     """The cubin, and the compiler's log with its count of registers and spills."""
+    image, log = _compile(program)
+    if program.if_it_spills and re.search(r"[1-9]\d* bytes stack frame", log):
+        return _compile(replace(program, constants={**program.constants, **program.if_it_spills}))
+    return image, log
+
+
+def _compile(program: Program) -> tuple[bytes, str]:
     from cuda.bindings import nvrtc
 
     headers = read_sources(program.path)

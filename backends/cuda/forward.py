@@ -7,15 +7,14 @@ from torch import Tensor
 from attnkit.backends.common.captured import pack_captured
 from attnkit.backends.cuda.arguments import (
     HEAD_SCALES,
-    key_maps,
     pack_head_scales,
     pack_mask,
     pack_rows,
     pack_scoring,
     pack_shape,
-    tensor_map,
 )
 from attnkit.backends.cuda.fp8 import Fp8Preparation, in_pairs
+from attnkit.backends.cuda.mma_tiles import forward_tiling, promise
 from attnkit.backends.cuda.passes import (
     CHUNK,
     GROUP_ROWS,
@@ -24,6 +23,7 @@ from attnkit.backends.cuda.passes import (
     Tiling,
     has_mask,
     is_fp8,
+    on_hopper,
     padded_dims,
     rooms,
     slice_width,
@@ -75,6 +75,8 @@ def _spare_registers(problem: Problem, block_m: int, block_n: int) -> int:
 
 def tiling_of(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> Tiling | None:
     """None if such tiles do not fit the registers or the shared memory."""
+    if not on_hopper(problem):
+        return forward_tiling(problem, block_m, block_n, prefetch)
     if _spare_registers(problem, block_m, block_n) < 0:
         return None
     head_dim, width = _dims(problem)[0], _result_width(problem)
@@ -92,7 +94,18 @@ def tiling_of(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> T
     return None
 
 
+def _mma_variants(problem: Problem) -> list[Knobs]:
+    tiles = product((64, 128, 256), (16, 32, 64, 96, 128), (False, True))
+    fitting = filter(None, (forward_tiling(problem, *tile) for tile in tiles))
+    return [
+        {"block_m": t.own, "block_n": t.streamed, "prefetch": t.stages > 1, "schedule": "tiles"}
+        for t in sorted(fitting, key=promise, reverse=True)
+    ]
+
+
 def variants(problem: Problem) -> list[Knobs]:
+    if not on_hopper(problem):
+        return _mma_variants(problem)
     # A row of a mask tile must fit one word for each lane.
     widths = (128, 96, 80, 64, 32) if has_mask(problem) else (128, 96, 80, 64, 176, 32)
     return [
@@ -110,6 +123,18 @@ def _scales_first(features: frozenset[str]) -> bool:
     return not features.isdisjoint(("float_mask", "score_mod", "nonpositive_scale"))
 
 
+def _hopper_registers(problem: Problem, block_m: int, block_n: int) -> dict[str, int | bool]:
+    head_dim = _dims(problem)[0]
+    spare = _spare_registers(problem, block_m, block_n)
+    # The loads of a float mask or a score function take whatever registers are free.
+    loads = not _crowding_features(problem).isdisjoint(("float_mask", "score_mod"))
+    holds_queries = spare >= head_dim // 4 and not loads
+    return {
+        "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 else 24,
+        "query_in_registers": holds_queries,
+    }
+
+
 class Forward(PreparingKernel):
     """The forward kernel for one kind of problem."""
 
@@ -120,11 +145,7 @@ class Forward(PreparingKernel):
         tiling = tiling_of(problem, block_m, block_n, bool(knobs["prefetch"]))
         if tiling is None:
             raise KernelError(f"cuda has no forward variant {dict(knobs)}")
-        head_dim, self._slice_width = dims = _dims(problem)
-        spare = _spare_registers(problem, block_m, block_n)
-        # The loads of a float mask or a score function take whatever registers are free.
-        loads = not _crowding_features(problem).isdisjoint(("float_mask", "score_mod"))
-        holds_queries = spare >= head_dim // 4 and not loads
+        _, self._slice_width = dims = _dims(problem)
         self._pass = Pass(
             problem,
             tiling,
@@ -132,8 +153,7 @@ class Forward(PreparingKernel):
             paired=knobs["schedule"] == "paired",
             scales_first=_scales_first(problem.features),
             constants={
-                "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 else 24,
-                "query_in_registers": holds_queries,
+                **(_hopper_registers(problem, block_m, block_n) if on_hopper(problem) else {}),
                 "sinks": "sinks" in problem.features,
                 "scales": "scales" in problem.features,
                 "ones": _has_ones(problem),
@@ -170,8 +190,8 @@ class Forward(PreparingKernel):
                 steps,
                 schedule.blocks,
                 run.threads,
-                tensor_map(steps, q, run.tiling.own, run.packed),
-                *key_maps(steps, k, values, run.tiling.streamed, run.packed),
+                run.input(steps, q, run.tiling.own),
+                *run.key_inputs(steps, k, values),
                 pack_shape(steps, call),
                 schedule.pack(cleared(steps, 1) if index and schedule.counted else counter),
                 pack_scoring(steps, call),

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from attnkit.backends.common.captured import captured_struct, pack_captured
 from attnkit.backends.cuda.arguments import MASK_TILES, SHAPE, pack_shape, tile_count
+from attnkit.backends.cuda.chips import target_of
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.mask_scan import STATES_BYTES, STATES_TILES, bits_bytes
 from attnkit.backends.cuda.runtime import Function
@@ -32,6 +33,7 @@ class FunctionScan:
         tile = (streamed, own) if owns_keys else (own, streamed)
         program = Program(
             path="cuda/function_scan.cu",
+            target=target_of(problem.device),
             dtype="float16",
             constants={
                 "own_rows": own,

@@ -4,9 +4,11 @@ from torch import Tensor
 
 from attnkit.backends.common.sizes import broadcast_strides
 from attnkit.backends.cuda.arguments import MASK, MASK_TILES, pack_mask
+from attnkit.backends.cuda.chips import target_of
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.runtime import Function
 from attnkit.dispatch.calls import ForwardCall
+from attnkit.dispatch.problem import Problem
 from attnkit.runtime import Recorder
 from attnkit.runtime.parameters import Parameter, Pointer, Struct, pointer
 
@@ -24,7 +26,7 @@ def bits_bytes(own: int, streamed: int) -> int:
 class MaskScan:
     """The scan for one tile shape. It runs on every call, so it can never be stale."""
 
-    def __init__(self, own: int, streamed: int, owns_keys: bool, float_mask: bool) -> None:
+    def __init__(self, problem: Problem, own: int, streamed: int, owns_keys: bool) -> None:
         self._owns_keys = owns_keys
         self._rows, self._keys = (streamed, own) if owns_keys else (own, streamed)
         self._tile_bytes = bits_bytes(own, streamed)
@@ -32,10 +34,11 @@ class MaskScan:
             "own_rows": own,
             "streamed_rows": streamed,
             "owns_keys": owns_keys,
-            "float_mask": float_mask,
+            "float_mask": "float_mask" in problem.features,
         }
         program = Program(
             path="cuda/mask_scan.cu",
+            target=target_of(problem.device),
             dtype="float16",
             constants=constants,
             structs=(MASK, MASK_TILES, _SCAN_SHAPE),

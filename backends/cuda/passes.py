@@ -7,7 +7,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attnkit.backends.common.captured import captured_struct
-from attnkit.backends.cuda.arguments import MASK_TILES, SCHEDULE, STRUCTS, tile_count
+from attnkit.backends.cuda.arguments import (
+    MASK_TILES,
+    SCHEDULE,
+    SOURCE,
+    STRUCTS,
+    key_maps,
+    pack_key_sources,
+    pack_source,
+    tensor_map,
+    tile_count,
+)
+from attnkit.backends.cuda.chips import chip_of, shared_bytes_each, target_of
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.function_scan import FunctionScan
 from attnkit.backends.cuda.mask_scan import MaskScan
@@ -16,7 +27,7 @@ from attnkit.dispatch.calls import ForwardCall
 from attnkit.dispatch.problem import Problem
 from attnkit.functions import cpp
 from attnkit.runtime import Recorder
-from attnkit.runtime.parameters import Parameter, Pointer, Struct
+from attnkit.runtime.parameters import Parameter, Pointer, Struct, TensorMap
 
 GROUP_ROWS = 64
 GROUP_THREADS = 128
@@ -28,14 +39,16 @@ _MOST_UNSCANNED_KEYS = 128
 """So few keys have no tiles to skip, so a kernel reads their padding mask itself."""
 _MOST_UNSCANNED_PAIRS = 2**20
 """Any other mask is slower to read, which pays only where launches take most of the time."""
-_RESERVED_BYTES = 1024
-"""What the hardware takes for each further block on a compute unit."""
 _WIDEST_IN_TWO_BLOCKS = 192
 """A `wgmma` must fit the 128 registers that a thread then starts with."""
 
 
 def is_fp8(dtype: str) -> bool:
     return dtype.startswith("float8")
+
+
+def on_hopper(problem: Problem) -> bool:
+    return chip_of(problem.device).hopper
 
 
 def has_mask(problem: Problem) -> bool:
@@ -49,7 +62,7 @@ def _padded(dim: int) -> int:
 
 
 def padded_dims(problem: Problem) -> tuple[int, int]:
-    """The 16-bit columns that the kernel computes with. TMA fills the extra ones with zeros."""
+    """The 16-bit columns that the kernel computes with. The extra ones are loaded as zeros."""
     return _padded(problem.head_dim) // (1 + is_fp8(problem.dtype)), _padded(problem.value_dim)
 
 
@@ -68,9 +81,8 @@ def rooms(problem: Problem, groups: int, widest_result: int) -> list[tuple[int, 
 
     Two blocks of one warpgroup cover each other's softmax, and their pauses between tiles.
     """
-    whole = problem.device.shared_memory
     twins = groups == 1 and widest_result <= _WIDEST_IN_TWO_BLOCKS
-    return [*[(2, (whole - _RESERVED_BYTES) // 2)] * twins, (1, whole)]
+    return [(blocks, shared_bytes_each(problem.device, blocks)) for blocks in (*[2] * twins, 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +92,19 @@ class Tiling:
     own: int
     streamed: int
     stages: int
-    shared_bytes: int
-    blocks_per_unit: int
+    shared_bytes: int = 0
+    blocks_per_unit: int = 1
     owns_keys: bool = False
+    tiles_per_warp: int = 1
+    """In how many groups of 64 own rows each warp of an `mma.sync` kernel has 16."""
+    holds_rows: bool = False
+    """Whether such a kernel keeps its own Q (backward: V or dO) in registers alone."""
+    warp_pairs: bool = False
+    """Whether one warp sums dV and another dK of the same keys."""
+
+    @property
+    def mma_threads(self) -> int:
+        return self.own // GROUP_ROWS // self.tiles_per_warp * (1 + self.warp_pairs) * GROUP_THREADS
 
 
 class Schedule(NamedTuple):
@@ -99,9 +121,10 @@ class Schedule(NamedTuple):
 
 
 class Pass:
-    """One launch of a persistent kernel, and the mask scan before it.
+    """One launch of a dense kernel, and the mask scan before it.
 
-    `widths` are the columns of its matmuls' results, apart from the scores.
+    Hopper's kernels are persistent, and the others have a block for each tile.
+    `widths` are the columns of the matmuls' results, apart from the scores.
     """
 
     def __init__(
@@ -124,8 +147,21 @@ class Pass:
         self._padding = "padding_mask" in features and "float_mask" not in features
         self._ragged = not features.isdisjoint(("causal", "window", "varlen"))
         self._streamed_row_bytes = 2 * (head_dim + value_dim)
+        self._hopper = on_hopper(problem)
+        self.threads = (tiling.own // GROUP_ROWS + 1) * GROUP_THREADS
+        if not self._hopper:
+            self.threads, structs = tiling.mma_threads, (*structs, SOURCE)
+            constants = {
+                **constants,
+                "tiles_per_warp": tiling.tiles_per_warp,
+                "holds_rows": tiling.holds_rows,
+                "warp_pairs": tiling.warp_pairs,
+                "head_width": problem.head_dim,
+                "value_width": problem.value_dim,
+            }
         program = Program(
-            path=f"cuda/{problem.op}.cu",
+            path=f"cuda/{'' if self._hopper else 'mma/'}{problem.op}.cu",
+            target=target_of(problem.device),
             dtype="bfloat16" if is_fp8(problem.dtype) else problem.dtype,
             formats={"dotted": problem.dtype},
             constants={
@@ -145,22 +181,34 @@ class Pass:
                 **{f: f in features for f in ("softcap", "alibi", "float_mask", "dropout")},
                 **constants,
             },
+            if_it_spills={} if self._hopper else {"crowded": True},
             hook=cpp.source(problem.program),
-            matmul_widths=(tiling.streamed, *widths),
+            matmul_widths=(tiling.streamed, *widths) if self._hopper else (),
             structs=(*STRUCTS, captured_struct(problem.program), *structs),
         )
         self.function = Function(program, f"attnkit_{problem.op}", tiling.shared_bytes)
-        self.threads = (tiling.own // GROUP_ROWS + 1) * GROUP_THREADS
         self.scan: MaskScan | FunctionScan | None = None
         tile = tiling.own, tiling.streamed, tiling.owns_keys
         if "mask" in features:
-            self.scan = MaskScan(*tile, "float_mask" in features)
+            self.scan = MaskScan(problem, *tile)
         elif "mask_mod" in features:
             self.scan = FunctionScan(problem, *tile)
 
     @property
     def functions(self) -> list[Function]:
         return [self.function, *([self.scan.function] if self.scan else [])]
+
+    def input(self, steps: Recorder, tensor: Tensor, rows: int) -> Parameter | TensorMap:
+        """The parameter through which the kernel loads tiles of so many rows."""
+        if self._hopper:
+            return tensor_map(steps, tensor, rows, self.packed)
+        return pack_source(steps, tensor)
+
+    def key_inputs(self, steps: Recorder, k: Tensor, v: Tensor) -> Sequence[Parameter | TensorMap]:
+        """Those of a forward pass's k and v, which follow `Recorder.keys`."""
+        if self._hopper:
+            return key_maps(steps, k, v, self.tiling.streamed, self.packed)
+        return pack_key_sources(steps, k, v)
 
     def scans(self, call: ForwardCall) -> bool:
         keys = call.k.shape[2]
@@ -199,6 +247,8 @@ class Pass:
             # Dealing sorted tiles back and forth balances them as well, and needs no memset.
             counted = section < all_heads or self.packed or self.scans(call)
         fields = all_heads, tiles, section, heads, self._paired
+        if not self._hopper:
+            return Schedule(count, False, fields)
         return Schedule(min(count, resident), counted, fields)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from attnkit.testing import Case, Shape, make_arguments, run_call, serving
+from tests.ops.support import TARGET
 from tests.serving.support import BACKENDS, CALLS
 
 DENSE_SHAPES = (Shape(2, 77, 333), Shape(1, 261, 130), Shape(1, 650, 650))
@@ -33,6 +34,7 @@ SERVING = (
     ("mla_preprocess", 576, 512, "int8_weights", ""),
 )
 PARTS = 4
+DTYPE = "float16" if TARGET.arch == "sm75" else "bfloat16"
 
 
 def exact(arguments):
@@ -45,7 +47,11 @@ def exact(arguments):
 
 def run_dense(backend, head_dim, value_dim, features):
     dims = {"head_dim": head_dim, "value_dim": value_dim}
-    kind = {"dtype": "float8_e4m3fn"} if "scales" in features else {"op": "backward"}
+    if backend == "cuda" and TARGET.arch != "sm90" and ("scales" in features or head_dim > 256):
+        return
+    kind = {"op": "backward", "dtype": DTYPE}
+    if "scales" in features:
+        kind = {"dtype": "float8_e4m3fn"}
     case = Case(backend=backend, **kind, **dims, features=frozenset(features.split()))
     for shape in DENSE_SHAPES + (CROWD,) * (head_dim == 64):
         run_call(exact(make_arguments(case, shape, "cuda")))
@@ -54,7 +60,7 @@ def run_dense(backend, head_dim, value_dim, features):
 def run_serving(backend, op, head_dim, value_dim, features, kv_dtype):
     if backend not in BACKENDS[op]:
         return
-    sizes = {"head_dim": head_dim, "value_dim": value_dim, "kv_dtype": kv_dtype}
+    sizes = {"head_dim": head_dim, "value_dim": value_dim, "kv_dtype": kv_dtype, "dtype": DTYPE}
     case = serving.ServingCase(
         backend=backend, op=op, **sizes, features=frozenset(features.split())
     )
@@ -71,6 +77,8 @@ def run_serving(backend, op, head_dim, value_dim, features, kv_dtype):
 if __name__ == "__main__":
     backend, part = sys.argv[1], int(sys.argv[2])
     runs = [(run_dense, kind) for kind in DENSE] + [(run_serving, kind) for kind in SERVING]
+    if sys.argv[3:] == ["dense"]:
+        runs = runs[: len(DENSE)]
     for run, kind in runs[part::PARTS]:
         run(backend, *kind)
         torch.cuda.synchronize()

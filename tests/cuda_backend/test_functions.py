@@ -1,4 +1,4 @@
-"""Mask and score functions in the dense Hopper kernels: on the GPU, or else on the simulator."""
+"""Mask and score functions in the dense CUDA kernels: on the GPU, or else on the simulator."""
 
 import math
 

@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests.cuda_backend.ragged import PARTS
+from tests.ops.support import BACKENDS
 
 
 @pytest.mark.gpu
@@ -19,8 +19,8 @@ from tests.cuda_backend.ragged import PARTS
 def test_the_sanitizer_finds_nothing(tool, backend, part):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    if backend == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
+    if backend not in BACKENDS:
+        pytest.skip(f"{backend} does not run on this GPU")
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=3"]
     # torch's own kernels are not ours to judge, and would take most of the time.
     command += ["--kernel-name-exclude=kns=at6native"] * (tool == "racecheck")

@@ -37,7 +37,7 @@ def tensors(rows=150, keys=150):
 )
 def test_the_default_is_never_reference(chip, tmp_path):
     no_triton = tmp_path / "no-triton.yaml"
-    no_triton.write_text("version: 1\nrules:\n  - avoid: [triton, fa4]\n")
+    no_triton.write_text("version: 1\nrules:\n  - avoid: [triton, fa4, cuda]\n")
     options = ("fp16,causal", "fp16,window", "fp16,padding_mask", "fp16,mask_grad", "fp32")
     options += ("fp16,causal,dropout", "fp32,padding_mask,dropout") * (chip != "mps")
     for sizes, option in product(("2x2048x8x64", "2x1/2048x8/2x256"), options):
