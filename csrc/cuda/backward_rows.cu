@@ -9,6 +9,10 @@ namespace attnkit {
 using Element = Config::Element;
 constexpr int kChunks = (Config::kHeadDim + kChunk - 1) / kChunk;
 
+constexpr int kMostThreads = 4 * (Chip::kHopper ? 192 : 128); // for the largest granule
+// Left to itself (0), the assembler for some chips spills so as to fit more blocks on a unit.
+constexpr int kLeastBlocks = Chip::kHopper ? 0 : 1;
+
 // Neighbouring blocks take the heads of the same tokens, which models store side by side.
 DEVICE bool locate_granule(const Shape &shape, const RowScratch &scratch, Work &work) {
   const u32 granules = scratch.rows_per_head / scratch.granule, heads = shape.heads;
@@ -43,11 +47,9 @@ DEVICE float dot(uint4 a, uint4 b) {
 }
 
 // A quad of lanes for each row of the granule.
-extern "C" __global__ __launch_bounds__(768) void attnkit_backward_prepare(Shape shape,
-                                                                           RowScratch scratch,
-                                                                           Rows out, Rows d_out,
-                                                                           const float *d_lse,
-                                                                           MaskGradient d_mask) {
+extern "C" __global__ __launch_bounds__(kMostThreads, kLeastBlocks) void attnkit_backward_prepare(
+    Shape shape, RowScratch scratch, Rows out, Rows d_out, const float *d_lse,
+    MaskGradient d_mask) {
   for_each_entry(d_mask, [&](i64 index) { d_mask.sums[index] = 0.0f; });
   if (blockIdx.x == 0 && threadIdx.x < RowScratch::kCounters)
     scratch.counters[threadIdx.x] = 0;
@@ -103,10 +105,8 @@ extern "C" __global__ __launch_bounds__(768) void attnkit_backward_prepare(Shape
 
 // Rounds the fused form's sums to dQ, and a mask's gradient. A warpgroup for every 64 rows of the
 // granule.
-extern "C" __global__ __launch_bounds__(256) void attnkit_backward_finish(Shape shape,
-                                                                          RowScratch scratch,
-                                                                          Rows d_query, float scale,
-                                                                          MaskGradient d_mask) {
+extern "C" __global__ __launch_bounds__(256, kLeastBlocks) void attnkit_backward_finish(
+    Shape shape, RowScratch scratch, Rows d_query, float scale, MaskGradient d_mask) {
   if (d_mask.rounded)
     round_mask_gradient(d_mask);
   if (Config::kPacked && *scratch.bad_offsets)
