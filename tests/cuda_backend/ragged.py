@@ -30,6 +30,9 @@ SERVING = (
     ("mla_decode", 576, 512, "causal lse", ""),
     ("mla_decode", 512, 512, "indices sinks", ""),
     ("mla_decode", 576, 512, "causal varlen window scales", "float8_e4m3fn"),
+    ("paged", 128, 128, "causal gqa page_scales", "int8"),
+    ("paged", 512, 512, "causal gqa", ""),
+    ("mla_decode", 576, 512, "indices packed_656", "float8_e4m3fn"),
     ("append", 128, 128, "rotary", "float8_e4m3fn"),
     ("mla_preprocess", 576, 512, "int8_weights", ""),
 )
@@ -58,7 +61,7 @@ def run_dense(backend, head_dim, value_dim, features):
 
 
 def run_serving(backend, op, head_dim, value_dim, features, kv_dtype):
-    if backend not in BACKENDS[op]:
+    if backend not in BACKENDS[op] or ("packed" in features and DTYPE == "float16"):
         return
     sizes = {"head_dim": head_dim, "value_dim": value_dim, "kv_dtype": kv_dtype, "dtype": DTYPE}
     case = serving.ServingCase(
@@ -68,6 +71,9 @@ def run_serving(backend, op, head_dim, value_dim, features, kv_dtype):
         if (backend, op) == ("cuda", "paged") and "varlen" in features:
             mixed = replace(case, knobs={"schedule": "mixed"})
             CALLS[op](**exact(serving.make_arguments(mixed, shape, "cuda")))
+        if (backend, op, TARGET.arch) == ("cuda", "paged", "sm90") and head_dim <= 128:
+            tall = replace(case, knobs={"block_m": 128, "schedule": "tiles"})
+            CALLS[op](**exact(serving.make_arguments(tall, shape, "cuda")))
         CALLS[op](**exact(serving.make_arguments(case, shape, "cuda")))
         if op in ("paged", "mla_decode"):
             uncut = replace(case, knobs={"schedule": "tiles", "kv_splits": 1})
