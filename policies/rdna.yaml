@@ -2,9 +2,9 @@ version: 1
 description: Defaults for AMD Radeon (RDNA). Reasoned, not measured.
 rules:
   # `sdpa` declines where torch has no fused kernel for the card. A window would cost it a bias, and
-  # with dropout a graph could not capture it.
+  # with dropout or packing a graph could not capture it.
   - name: torch's fused kernels were tuned for Radeon
-    when: {arch: &chips ["gfx10??", "gfx11??", "gfx12??"], op: [forward, backward], lacks: [window, dropout]}
+    when: {arch: &chips ["gfx10??", "gfx11??", "gfx12??"], op: [forward, backward], lacks: [window, dropout, varlen]}
     prefer: [sdpa, triton]
 
   - name: RDNA has no MFMA instructions for the native kernels, so Triton runs the rest

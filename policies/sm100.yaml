@@ -8,8 +8,7 @@ rules:
       q_len: {min: 128}
       any: [has: window, has: q_offset, has: softcap, has: sinks, has: varlen]
     prefer: [fa4]
-  # A float mask stays with Triton: cuDNN has no gradient for one, and takes it only in the dtype of q.
-  - name: cuDNN takes a bool mask as a bias
+  - name: cuDNN takes a mask that needs no gradient, as a bias
     when:
       arch: *datacentre
       op: [forward, backward]
@@ -18,7 +17,7 @@ rules:
       head_dim: {max: 128}
       value_dim: {max: 128}
       has: mask
-      lacks: [float_mask, window]
+      lacks: [mask_grad, window]
     prefer: [sdpa, triton]
   # cuDNN builds a graph for each new shape, which the growing keys of a decode loop never repay.
   # torch's other kernels skip no masked tile, and need bounds on packed lengths.

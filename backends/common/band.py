@@ -1,5 +1,7 @@
 """Causality, the window and the diagonal of one sequence, as a band of keys for each row."""
 
+from collections.abc import Iterable
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import torch
@@ -57,6 +59,16 @@ def band_of(call: ForwardCall, rows: range, keys: range) -> Band | None:
     lowest, highest = offset - left, offset + right
     rows = range(max(rows.start, keys.start - highest), min(rows.stop, keys.stop - lowest))
     return Band(rows, keys, lowest, highest).of(rows) if rows and keys else None
+
+
+def sequences_of(call: ForwardCall) -> Iterable[tuple[range, range]]:
+    """Each sequence's rows and keys. For a packed call this reads the offsets on the host."""
+    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
+        return [(range(call.q.shape[2]), range(call.k.shape[2]))]
+    rows, keys = (
+        starmap(range, pairwise(x.tolist())) for x in (call.cu_seqlens_q, call.cu_seqlens_k)
+    )
+    return zip(rows, keys, strict=True)
 
 
 def dense_band(call: ForwardCall) -> Band | None:

@@ -1,7 +1,7 @@
-"""Runs a dense call on a kernel that knows only a top-left causal flag and an additive bias.
+"""Runs a call on a kernel that knows only a top-left causal flag and an additive bias.
 
-Anything else becomes a bias, made for a block of rows at a time so that memory stays linear. No
-tensor's values are read, so nothing waits for the device.
+Anything else becomes a bias, made for a block of rows at a time so that memory stays linear. Packed
+sequences run one after another. Only their offsets are read on the host.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.backends.common.band import Band, dense_band
+from attnkit.backends.common.band import Band, band_of, sequences_of
 from attnkit.backends.common.masks import hidden_by, mask_tile
 from attnkit.backends.common.operands import nothing_seen, part, unpadded
 from attnkit.dispatch.calls import BackwardCall, ForwardCall, Gradients
@@ -121,10 +121,13 @@ def may_learn_with_dropout(call: ForwardCall) -> bool:
 
 def bands(call: ForwardCall, holds_scores: bool) -> Iterator[Band]:
     """The rows and keys of each block."""
-    band, mask = dense_band(call), call.mask
-    if band is None:
-        return
-    holds_scores = holds_scores or may_learn_with_dropout(call)
+    for rows, keys in sequences_of(call):
+        if (band := band_of(call, rows, keys)) is not None:
+            yield from _cut(call, band, holds_scores or may_learn_with_dropout(call))
+
+
+def _cut(call: ForwardCall, band: Band, holds_scores: bool) -> Iterator[Band]:
+    mask = call.mask
     if mask is None:
         by_row = not band.needs_no_bias
     else:

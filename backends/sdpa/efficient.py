@@ -24,11 +24,14 @@ def runs_on(device: Device) -> bool:
 
 
 def fits(problem: Problem) -> bool:
-    return "varlen" not in problem.features
+    return True
 
 
 def takes(call: ForwardCall) -> bool:
-    return True
+    """Its own form for packed calls keeps an LSE of `sequences * max_seqlen` rows, and trusts that
+    bound. So it gets one sequence at a time.
+    """
+    return not call.cannot_read_offsets
 
 
 def forward(call: ForwardCall) -> tuple[Tensor, Tensor | None]:

@@ -10,7 +10,6 @@ _FEATURES = (
     *("causal", "window", "q_offset", "mask", "padding_mask", "float_mask", "mask_grad"),
     *("varlen", "gqa", "value_dim", "grad", "deterministic", "dropout"),
 )
-_PACKED = "packed sequences need torch's flash kernel, which"
 
 _EXCLUSIONS = (
     Exclusion(reason="takes float64 on CPUs only", other_than=("cpu",), dtypes=("float64",)),
@@ -20,17 +19,6 @@ _EXCLUSIONS = (
         for name in ("lse", "deterministic")
     ),
     Exclusion(reason="takes bfloat16 from sm80 on", archs=_BEFORE_AMPERE, dtypes=("bfloat16",)),
-    Exclusion(reason=f"{_PACKED} needs sm80", archs=_BEFORE_AMPERE, has=("varlen",)),
-    Exclusion(reason=f"{_PACKED} is 16-bit", archs=_NVIDIA, has=("varlen",), dtypes=("float32",)),
-    *(
-        Exclusion(
-            reason=f"{_PACKED} has no top-left diagonal",
-            archs=_NVIDIA,
-            has=("varlen", name),
-            lacks=("q_offset",),
-        )
-        for name in ("causal", "window")
-    ),
     *(
         Exclusion(
             reason=f"takes {size} up to 65535", archs=_NVIDIA, sizes={size: range(65536, _ANY)}
@@ -43,7 +31,7 @@ _EXCLUSIONS = (
             other_than=("cpu", *_NVIDIA),
             has=(name,),
         )
-        for name in ("varlen", "lse", "deterministic")
+        for name in ("lse", "deterministic")
     ),
 )
 _BACKWARD_EXCLUSIONS = (

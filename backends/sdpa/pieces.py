@@ -6,13 +6,12 @@ for a block of rows at a time. Each row is in at most one piece; rows in none se
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnkit.backends.common.band import Band, band_of
+from attnkit.backends.common.band import Band, band_of, sequences_of
 from attnkit.backends.common.masks import HIGHEST_HIDING, hidden_by, mask_tile
 from attnkit.dispatch.calls import ForwardCall
 
@@ -30,17 +29,14 @@ class Piece(NamedTuple):
 
 
 def pieces(call: ForwardCall) -> Iterator[Piece]:
-    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
-        q_len, kv_len = call.q.shape[2], call.k.shape[2]
-        plain = call.mask is None and call.left is None and call.right is None
-        if plain and (not call.causal or (q_len == kv_len and not call.q_offset)):
-            yield Piece(range(q_len), range(kv_len), call.causal)
-        else:
-            yield from _sequence(call, range(q_len), range(kv_len))
+    q_len, kv_len = call.q.shape[2], call.k.shape[2]
+    plain = call.mask is None and call.left is None and call.right is None
+    aligned = not call.causal or (q_len == kv_len and not call.q_offset)
+    if plain and aligned and call.cu_seqlens_q is None:
+        yield Piece(range(q_len), range(kv_len), call.causal)
         return
-    all_rows, all_keys = pairwise(call.cu_seqlens_q.tolist()), pairwise(call.cu_seqlens_k.tolist())
-    for rows, keys in zip(all_rows, all_keys, strict=True):
-        yield from _sequence(call, range(*rows), range(*keys))
+    for rows, keys in sequences_of(call):
+        yield from _sequence(call, rows, keys)
 
 
 def _sequence(call: ForwardCall, rows: range, keys: range) -> Iterator[Piece]:

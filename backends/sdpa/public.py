@@ -30,8 +30,9 @@ def is_enabled() -> bool:
 
 
 def takes(call: ForwardCall) -> bool:
-    """Dropout needs the generator's state, which cannot be read during a graph capture."""
-    return not (call.dropout_p and call.q.is_cuda and torch.cuda.is_current_stream_capturing())
+    """Neither the generator's state nor packed offsets can be read during a graph capture."""
+    reads = call.dropout_p or call.cu_seqlens_q is not None
+    return not (reads and call.q.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def has_fused_kernel(problem: Problem) -> bool:
@@ -101,7 +102,9 @@ def _replaying(call: ForwardCall) -> Iterator[None]:
 def _may_hold_scores(call: ForwardCall, learns: bool) -> bool:
     """False only where torch says that a fused kernel runs the call, with no bias."""
     band = dense_band(call)
-    if call.mask is not None or band is None or not band.needs_no_bias:
+    if call.mask is not None or call.cu_seqlens_q is not None:
+        return True
+    if band is None or not band.needs_no_bias:
         return True
     with recording_gradients(call.q.device):
         q, k, v = (_leaf(x, learns) for x in (call.q, call.k, call.v))

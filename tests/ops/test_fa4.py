@@ -83,7 +83,7 @@ def test_generated_cases_on_a_stand_in(blackwell, op):
     ("options", "first"),
     [
         *((name, "fa4") for name in ("window", "softcap", "sinks", "varlen")),
-        *((name, "sdpa") for name in ("causal", "padding_mask", "causal,dropout")),
+        *((name, "sdpa") for name in ("causal", "padding_mask", "float_mask", "causal,dropout")),
         ("mask_grad", "triton"),
     ],
 )

@@ -39,6 +39,7 @@ def test_the_default_is_never_reference(chip, tmp_path):
     no_triton = tmp_path / "no-triton.yaml"
     no_triton.write_text("version: 1\nrules:\n  - avoid: [triton, fa4, cuda]\n")
     options = ("fp16,causal", "fp16,window", "fp16,padding_mask", "fp16,mask_grad", "fp32")
+    options += ("fp16,varlen,causal", "fp32,varlen")
     options += ("fp16,causal,dropout", "fp32,padding_mask,dropout") * (chip != "mps")
     for sizes, option in product(("2x2048x8x64", "2x1/2048x8/2x256"), options):
         for problem in read_shape(f"{sizes},train,{option}", named_device(chip)):
@@ -50,7 +51,7 @@ def test_generated_cases_through_the_public_call(other, op, monkeypatch):
     monkeypatch.setattr(blocks, "_MOST_ENTRIES", 1)
     monkeypatch.setattr(blocks, "_LEAST_ROWS", 16)
     found = cases(sdpa, other, op, shapes=ragged_shapes(45))
-    assert {"mask", "window", "gqa"} <= {name for case in found for name in case.features}
+    assert {"mask", "window", "gqa", "varlen"} <= {name for case in found for name in case.features}
     for case in found:
         check_case(
             replace(case, head_dim=min(case.head_dim, 17), value_dim=min(case.value_dim, 33))
