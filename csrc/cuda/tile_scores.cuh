@@ -247,10 +247,13 @@ private:
     // costs a register, which other functions cannot spare.
     if constexpr (Hook::kLightScore)
       asm("" : "+r"(first.key));
+    // The captured tensors' gradients count from the first pair too.
+    constexpr bool kCountsFromFirst =
+        Hook::kLightScore || (Config::kOwnsKeys && Hook::kGradients > 0);
     FOR_EACH_SCORE (half, slot) {
       bool inside;
       float &score = scores.at(half, slot);
-      const Pair at = Hook::kLightScore ? pair_from(first, half, slot) : pair(half, slot);
+      const Pair at = kCountsFromFirst ? pair_from(first, half, slot) : pair(half, slot);
       score = Hook::change(captured_, at, score, inside);
       if (kReports && !inside)
         outside[half] |= SlotBits(1) << slot;

@@ -67,9 +67,9 @@ def test_a_light_score_function_gets_the_tiles_of_a_plain_call():
     assert_compiles_cleanly(problem, knobs={"block_m": 192, "block_n": 80})
 
 
-def test_a_learned_table_of_biases_spills_two_registers_at_most():
+def test_a_learned_table_of_biases_does_not_spill():
     problem = with_sample_program(hopper_problem("backward", features="score_mod captured_grad"))
-    assert faults(programs(problem)[0]) in ([], ["8 bytes of spills or local arrays"])
+    assert faults(programs(problem)[0]) == []
 
 
 @pytest.mark.parametrize("dims", [(64, 64), (512, 512)], ids=str)
