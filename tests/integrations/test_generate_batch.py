@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from attnkit.integrations.transformers import batching
@@ -68,6 +69,19 @@ def test_steps_padded_as_for_graphs(device):
         found = generate(model, PROMPTS[:3], kv_padding_interval_size=32)
     assert_stock_tokens(found, stock, PROMPTS[:3])
     assert any((call.args[4] < 0).any() for call in stores.call_args_list)
+
+
+@pytest.mark.gpu
+def test_a_busy_gpu_does_not_erase_the_first_step(device, monkeypatch):
+    reset = ContinuousBatchingIOs.reset
+
+    def late_reset(buffers):
+        torch.cuda._sleep(10**8)
+        reset(buffers)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "reset", late_reset)
+    model, stock = pair("llama", device)
+    assert_stock_tokens(generate(model, kv_padding_interval_size=32), stock)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 
 from attnkit.dispatch.steering import list_backends
 from attnkit.ops.dense import varlen_attention
@@ -55,6 +56,15 @@ def watch_batching(name: str) -> None:
         if not (is_ours(config) and _takes_block_tables(config)):
             stock(config, *args, **kwargs)
 
+    def clear_and_wait(stock: Any, processor: Any, *args: Any, **kwargs: Any) -> None:
+        # Older releases clear a step's buffers on one stream and fill them on another, with no
+        # wait in between. On a busy GPU the clearing comes last, and erases the first step.
+        stock(processor, *args, **kwargs)
+        if is_ours(processor.config) and processor.model_device.type == "cuda":
+            torch.cuda.synchronize(processor.model_device)
+
+    _wrap(ContinuousBatchProcessor, "__init__", clear_and_wait)
+    _wrap(ContinuousBatchProcessor, "reset", clear_and_wait)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", switch)
     _wrap(initialization, "is_flash_attention_requested", is_flash)
     for check in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
