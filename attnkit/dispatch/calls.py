@@ -140,9 +140,12 @@ class BackwardCall:
         """Whether each row's `sum(d_out * out)` must come from its weights, and not from `out`.
 
         The rounding of `out` costs about as much as plain maths does. But where a handful of rows
-        decide the largest error, it breaks the accuracy rule in up to one call in ten.
+        decide the largest error, it breaks the accuracy rule in up to one call in ten. So it
+        does for a captured tensor whose gradient sums most of a row, where the true terms cancel.
         """
-        return self.forward.has_few_rows and self.has_all_keys
+        functions, rounds = self.forward.functions, self.forward.q.itemsize == 2
+        learns = functions is not None and any(x.needs_grad for x in functions.program.tensors)
+        return (self.forward.has_few_rows or (learns and rounds)) and self.has_all_keys
 
     @property
     def needs_lse_remainder(self) -> bool:

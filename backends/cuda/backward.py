@@ -132,7 +132,7 @@ class Backward(PreparingKernel):
         return run
 
     def compile_ahead(self) -> None:
-        """Builds the pass that only calls with a handful of rows need."""
+        """Builds the pass for exact deltas, which few calls need."""
         _ = self._delta_pass
 
     def record(self, steps: Recorder, backward: BackwardCall) -> tuple[Tensor | None, ...]:

@@ -88,7 +88,7 @@ public:
                             ScoreTile &d_scores, StepTerms &terms) {
     const bool adds_extra_gradients =
         Config::kExtraGradients && first_column<Config::kHeadDim>(d_head_) == 0;
-    ScoreFragments d_changed;
+    ScoreTile d_changed;
     if constexpr (Config::kRemainders)
       return add_up_rows(scores);
     if constexpr (kScore) {
@@ -109,7 +109,7 @@ public:
       if (!Hook::kScore && adds_extra_gradients)
         add_mask_gradient(tile, in_.d_mask, d_scores);
       if constexpr (Hook::kScore && Config::kExtraGradients)
-        d_changed.round_from(d_scores);
+        d_changed = d_scores;
       if constexpr ((Config::kSoftcap || Hook::kHasSlope) && !kSlopeFirst)
         FOR_EACH_SCORE (half, slot)
           d_scores.at(half, slot) = times_or_zero(

@@ -112,23 +112,24 @@ DEVICE void add_mask_gradient(const TileScores &tile, const Mask &d_mask, ScoreT
                         });
 }
 
-// In a pass that owns keys, adds to the gradients of the tensors that the score function reads. The
-// addresses take so many registers that dS comes in 16 bits, as it goes into the matmuls.
+// In a pass that owns keys, adds to the gradients of the tensors that the score function reads.
+// dS is not rounded first: an entry may sum most of each row, whose terms cancel.
 DEVICE void add_captured_gradients(const TileScores &tile, const Captured &captured,
-                                   ScoreTile &arguments, ScoreFragments &d_scores) {
+                                   ScoreTile &arguments, ScoreTile &d_scores) {
   Pair first = tile.pair(0, 0);
   // Or the compiler keeps the indices that the scores were made with, and spills them.
   asm volatile("" : "+r"(first.head), "+r"(first.row), "+r"(first.position), "+r"(first.key));
-  GradientRun runs[greater(Hook::kGradients, 1)];
+  // One for each gradient and each of the thread's two keys.
+  GradientRun runs[2 * greater(Hook::kGradients, 1)];
   const auto add = [](float *address, float sum) { atomicAdd(address, sum); };
-  FOR_UNROLLED (half, 2)
-    FOR_UNROLLED (slot, ScoreTile::kSlots) {
-      const float d_score = Config::Element::widen(d_scores.at(half, slot / 2) >> slot % 2 * 16);
-      Hook::gradients(captured, pair_from(first, half, slot), arguments.at(half, slot),
-                      [&](int index, float *address, float factor) {
-                        runs[index].add(address, d_score == 0.0f ? 0.0f : d_score * factor, add);
-                      });
-    }
+  FOR_EACH_SCORE (half, slot) {
+    const float d_score = d_scores.at(half, slot);
+    Hook::gradients(captured, pair_from(first, half, slot), arguments.at(half, slot),
+                    [&](int index, float *address, float factor) {
+                      runs[2 * index + half].add(address, d_score == 0.0f ? 0.0f : d_score * factor,
+                                                 add);
+                    });
+  }
   for (GradientRun &run : runs) {
     const u64 address = u64(run.address);
     if (__all_sync(kAllLanes, address == __shfl_sync(kAllLanes, address, 0))) {

@@ -8,7 +8,7 @@ from attnkit.backends.cuda import backend
 from attnkit.testing import AccuracyError, Case, Shape, cases, check_call, check_case
 from tests.cuda_backend.other_suites import passed_on_the_simulator
 from tests.cuda_backend.simulator import DEVICE
-from tests.ops.hard_inputs import RISES, check_few_rows, rising
+from tests.ops.hard_inputs import RISES, check_few_rows, check_gradient_over_whole_rows, rising
 from tests.ops.test_remembered import (
     check_repeated_steps,
     check_repeats,
@@ -74,6 +74,10 @@ def test_scores_that_rise_from_tile_to_tile(simulator, schedule, dtype):
 
 def test_the_gradients_of_a_handful_of_rows(simulator):
     check_few_rows("cuda")
+
+
+def test_a_captured_gradient_that_sums_whole_rows(simulator):
+    check_gradient_over_whole_rows("cuda")
 
 
 @pytest.mark.parametrize("form", ["fused", "split"])

@@ -20,7 +20,7 @@ from attnkit.dispatch.device import describe_device
 from attnkit.runtime import Recorder, inputs_of
 from attnkit.testing import check_call, oracle, run_call
 from tests.hip.support import emulating, executed, qkv
-from tests.ops.hard_inputs import RISES, check_few_rows, rising
+from tests.ops.hard_inputs import RISES, check_few_rows, check_gradient_over_whole_rows, rising
 
 FORMS = ("fused", "split")
 
@@ -115,6 +115,11 @@ def test_scores_that_rise_from_tile_to_tile(arch, rise, dtype):
 def test_the_gradients_of_a_handful_of_rows(arch):
     with emulating(arch):
         check_few_rows("hip")
+
+
+def test_a_captured_gradient_that_sums_whole_rows():
+    with emulating("gfx942"):
+        check_gradient_over_whole_rows("hip")
 
 
 @pytest.mark.parametrize("bias", [-1e8, -5e7, -3e7])

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnkit
 from attnkit.testing import assert_accurate, check_call, oracle, run_call
-from tests.ops.hard_inputs import RISES, check_few_rows, rising
+from tests.ops.hard_inputs import RISES, check_few_rows, check_gradient_over_whole_rows, rising
 from tests.ops.support import (
     BACKENDS,
     DEVICE,
@@ -226,6 +226,12 @@ def test_scores_that_rise_from_tile_to_tile(backend, rise, dtype):
 
 def test_the_gradients_of_a_handful_of_rows(backend):
     check_few_rows(backend, DEVICE, with_options=backend != "sdpa")
+
+
+def test_a_captured_gradient_that_sums_whole_rows(backend):
+    if "captured_grad" not in BACKENDS[backend].capabilities["backward"].features:
+        pytest.skip("has no gradients of captured tensors")
+    check_gradient_over_whole_rows(backend, DEVICE)
 
 
 def test_softcap_with_scores_a_thousand_times_the_cap(backend):
