@@ -147,7 +147,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def widen(x: tl.tensor, dtype: tl.constexpr, fp8_format: tl.constexpr = "") -> tl.tensor:
+def widen(x: tl.tensor, dtype: tl.constexpr, fp8_format: tl.constexpr) -> tl.tensor:
     """`x` as `dtype`, which holds it exactly. `fp8_format` is `chips.fp8_format`."""
     if fp8_format != "":
         x = narrow(_decode_fp8(x.to(tl.int32), fp8_format), dtype)

@@ -180,7 +180,7 @@ def _walk_run(
             starts = keys_at(operands.k_tail, kv_head, places)
             tail = _load_tail(operands.k_tail, starts, valid, config)
             if config.scale_group > 0:
-                tail = widen(tail, dtype)
+                tail = tail.to(dtype)
             else:
                 tail = real_rows(tail, operands.k_scales, kv_head, places, valid, dtype, config)
             dots = dot(q[1], tl.trans(tail), dots, precision)
