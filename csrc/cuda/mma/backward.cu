@@ -78,6 +78,8 @@ private:
   UnitCopy rows_;
 };
 
+constexpr int kBlockBarrier = 1, kFirstPairBarrier = 2;
+
 enum class Role { kAlone, kValueSide, kKeySide };
 static_assert(!Config::kWarpPairs ||
               !(Config::kSoftcap || Hook::kHasSlope || Config::kExtraGradients));
@@ -143,8 +145,8 @@ private:
     }
   }
 
-  // Unlike `__syncthreads`, the two roles may reach this from different places.
-  DEVICE static void wait_for_block() { named_barrier_wait(0, kThreads); }
+  // The two roles reach this from different places, which `__syncthreads` and its barrier 0 forbid.
+  DEVICE static void wait_for_block() { named_barrier_wait(kBlockBarrier, kThreads); }
 
   DEVICE void load_own(int head) {
     own_head_.load(rows_of<Config::kOwnsKeys>(in_.own_head, work_, head), work_.first);
@@ -175,7 +177,7 @@ private:
     }
     if constexpr (Config::kScoreGradient && kRole != Role::kValueSide)
       own_value_.dot(value, d_scores);
-    const int pair_barrier = 1 + warp_ % 4;
+    const int pair_barrier = kFirstPairBarrier + warp_ % 4;
     if constexpr (kRole == Role::kKeySide)
       named_barrier_wait(pair_barrier, 64);
     FOR_UNROLLED (i, kTiles) {
@@ -193,7 +195,7 @@ private:
         publish(shared_.d_scores(), stage, i, terms[i].d_scores);
     }
     if constexpr (kRole == Role::kValueSide)
-      named_barrier_arrive(pair_barrier, 64);
+      named_barrier_wait(pair_barrier, 64);
     if constexpr (kSumsValues)
       multiply<kStreamed>([&](int i) -> auto & { return tiles_[i].d_value_; },
                           held_operand([&](int i) -> auto & { return terms[i].weights; }),
