@@ -48,9 +48,9 @@ def test_on_hopper(variables, monkeypatch, warned, head_dim):
         pytest.skip("needs a Hopper GPU")
     launched, launch = [], Function.launch
 
-    def spy(function, gpu, *arguments, **options):
-        launch(function, gpu, *arguments, **options)
-        launched.append(function._handles[gpu])
+    def spy(function, *arguments, **options):
+        launch(function, *arguments, **options)
+        launched.append(function._image)
 
     monkeypatch.setattr(Function, "launch", spy)
     shape = (2, 4, 1000, head_dim)

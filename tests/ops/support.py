@@ -16,8 +16,9 @@ BACKENDS = {
     for info in attnkit.list_backends(DEVICE)
     if info.available and "forward" in info.capabilities
 }
-# Every GPU backend has bfloat16, and on a CPU it is slow.
+# Every GPU backend has bfloat16 but on Turing, and on a CPU it is slow.
 DTYPE = torch.float32 if TARGET.vendor == "cpu" else torch.bfloat16
+DTYPE = torch.float16 if TARGET.arch == "sm75" else DTYPE
 
 every_backend = pytest.mark.parametrize("backend", list(BACKENDS))
 

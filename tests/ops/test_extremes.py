@@ -61,4 +61,5 @@ def test_a_forward_pass_on_the_paged_kernels_pairs_with_the_backward_pass(backen
 @extremes.each_fp8
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_fp8(backend, name, dtype):
+    skip_unless_claimed(backend, *qkv(64, 64, dtype=dtype))
     extremes.check_fp8(name, DEVICE, dtype, backend=backend)

@@ -26,6 +26,7 @@ from attnkit.testing.cover import cover
 from tests.ops.support import BACKENDS, DEVICE, ON_GPU, TARGET, claims, every_backend, qkv
 
 OPS = ("forward", "backward")
+FP8_NAMES = ("float8_e4m3fn", "float8_e5m2")
 # The interpreter takes milliseconds a tile.
 INTERPRETED_SHAPES = (Shape(1, 70, 139), Shape(2, 41, 19))
 
@@ -72,6 +73,7 @@ def test_the_cases_leave_out_no_claim(backend, op):
     features = set(capability.features) & {*OPTIONAL_FEATURES, "value_dim"}
     features -= {"mask_grad", "captured_grad"} if op == "forward" else {"scales", "skip_threshold"}
     barred = {name for rule in here for name in rule.has}
+    barred |= {"scales"} if any(set(FP8_NAMES) <= set(rule.dtypes) for rule in here) else set()
     barred |= {"padding_mask", "float_mask"} if "mask" in barred else set()
     assert features - barred <= {name for problem in problems for name in problem.features}
     if capability.head_dims:
@@ -128,10 +130,13 @@ def test_any_forward_pairs_with_any_backward(forward, backward, tmp_path):
     shapes = (shapes_for(forward, backward) or ragged_shapes(300))[1:3]
     stream = random_cases(BACKENDS[backward], TARGET, "backward", shapes=shapes)
     first = BACKENDS[forward].capabilities["forward"]
+    # Only the backend that drew the dropout can take the backward pass.
+    draws_its_own = BACKENDS[forward].own_dropout or BACKENDS[backward].own_dropout
     common = [
         case
         for case in islice(stream, 1500)
         if case.head_dim == 64
+        and not (draws_its_own and "dropout" in case.features)
         and not any(first.refusals(case.problem(TARGET, shape)) for shape in case.shapes)
     ]
     # The two halves meet in the LSE, in empty rows and in the dropout function.
