@@ -7,7 +7,9 @@ from typing import Any
 
 from torch.autograd import forward_ad
 
+from attnkit.dispatch import registry
 from attnkit.dispatch.decision import Decision, decide
+from attnkit.dispatch.problem import Problem
 from attnkit.ops.checks import bad
 from attnkit.ops.dense import attention, varlen_attention
 from attnkit.ops.library import DENSE
@@ -50,9 +52,29 @@ def explain(*args: Any, op: str = "forward", **options: Any) -> Decision:
     bound.apply_defaults()
     named |= bound.arguments | bound.arguments.get("options", {})
     checked = own.check(own.usual(own.flatten(named)))
-    decision = decide(replace(own.problem(checked), op=op), *checked.steering())
+    problem, steering = own.problem(checked), checked.steering()
+    decision = (_decide_backward if op == "backward" else decide)(problem, *steering)
     q = checked.values[0]
     if own is DENSE and named["mask"] is not None and not q.is_meta and not is_opaque(q):
         decision = replace(decision, tiles=TileMap(plain_call(checked)))
     derives = own is DENSE and ("grad" in checked.features or forward_ad._current_level >= 0)
     return replace(decision, notes=(_HIGHER,)) if derives else decision
+
+
+def _decide_backward(forward: Problem, backend: str | None, *steering: Any) -> Decision:
+    """A backend that draws its own dropout takes both passes, or neither."""
+    problem, first = replace(forward, op="backward"), decide(forward, backend, *steering)
+    if backend is None and _draws_its_own(first):
+        decision = decide(problem, first.backend, *steering)
+        why = "drew the forward pass's dropout"
+        return replace(decision, sources=decision.sources | {"backend": why})
+    decision = decide(problem, backend, *steering)
+    if _draws_its_own(decision) and not _draws_its_own(first):
+        seeded = replace(problem, features=problem.features | {"dropout_seed"})
+        return decide(seeded, backend, *steering)
+    return decision
+
+
+def _draws_its_own(decision: Decision) -> bool:
+    chosen = registry.backends().get(decision.backend or "")
+    return "dropout" in decision.problem.features and getattr(chosen, "own_dropout", False)

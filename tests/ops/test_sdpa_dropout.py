@@ -205,3 +205,14 @@ def test_sdpa_takes_no_backward_pass_after_another_backends_dropout(other, tmp_p
     policy.write_text("version: 1\nrules:\n  - when: {op: forward}\n    prefer: [reference]\n")
     tensors = [x.detach().cpu().float().requires_grad_() for x in half(9, 11)]
     check_call(*tensors, dropout_p=SHARE, policy=policy)
+    assert (
+        attnkit.explain(*tensors, dropout_p=SHARE, policy=policy, op="backward").backend != "sdpa"
+    )
+
+
+def test_explain_gives_the_backward_pass_to_the_backend_that_drew(other, tmp_path):
+    policy = tmp_path / "mixed.yaml"
+    policy.write_text("version: 1\nrules:\n  - when: {op: backward}\n    prefer: [reference]\n")
+    tensors = [x.detach().cpu().float().requires_grad_() for x in half(9, 11)]
+    backward = partial(attnkit.explain, *tensors, policy=policy, op="backward")
+    assert [backward(dropout_p=p).backend for p in (0, SHARE)] == ["reference", "sdpa"]
