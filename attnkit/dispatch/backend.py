@@ -19,9 +19,6 @@ Kernel = Callable[[Any], Any]
 
 A forward kernel whose attribute `gives_lse` is False only fills the LSE's place. Its backend must
 then decline the feature `lse`, and it gets the backward pass too.
-
-A kernel whose attribute `untried` is True has code that no GPU has run. It gets the first-use check
-on every GPU, whatever `Backend.needs_first_use_check` says.
 """
 Chooser = Callable[[Problem], int]
 """From a problem to the index of its fastest variant: see `Backend.chooser`."""

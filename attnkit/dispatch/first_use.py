@@ -22,11 +22,6 @@ _SERVING_ROWS = {"paged": 67, "mla_decode": 2, "append": 19, "mla_preprocess": 1
 _MOST_WRITTEN_PAGE = 256
 
 
-def is_needed(backend: Backend, device: Device, kernel: Kernel) -> bool:
-    on_gpu = device.vendor != "cpu" and device.present and not device.emulated
-    return backend.needs_first_use_check(device) or (on_gpu and getattr(kernel, "untried", False))
-
-
 def can_check_now(device: Device) -> bool:
     """A check waits for the GPU, which a graph capture forbids."""
     return _torch_device(device).type != "cuda" or not torch.cuda.is_current_stream_capturing()

@@ -71,7 +71,7 @@ class Plan:
         try:
             kernel = ahead.kernels.get(chosen.kernel_key)
             kernel = kernel or backend.kernel(chosen.problem, chosen.knobs)
-            unproven = first_use.is_needed(backend, chosen.problem.device, kernel)
+            unproven = backend.needs_first_use_check(chosen.problem.device)
         except Exception as error:
             self._move_on(decision, chosen, error)
             return

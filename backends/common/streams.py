@@ -69,7 +69,6 @@ class _Streamed(PreparingKernel):
 
     def __init__(self, paged: PreparingKernel) -> None:
         self._paged = paged
-        self.untried = getattr(paged, "untried", False)
 
     def takes_growing_keys(self, call: ForwardCall) -> bool:
         # Another diagonal would move the window with each length.

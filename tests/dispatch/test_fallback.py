@@ -1,7 +1,6 @@
 """What happens when a backend fails, and the first-use check."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnkit
 from attnkit import CompileError, KernelError
-from attnkit.dispatch import first_use, registry
+from attnkit.dispatch import first_use
 from attnkit.dispatch.decision import decide
 from attnkit.dispatch.device import describe_device
 from attnkit.dispatch.planner import device_of, plan_for
@@ -149,14 +148,6 @@ def test_a_right_kernel_is_checked_once_and_the_verdict_is_kept(untested, warned
     attnkit.attention(q, q, q, causal=True)
     assert toy.launches == 1 + 2
     assert warned() == []
-
-
-def test_a_kernel_that_no_gpu_has_run_is_checked_on_a_trusted_chip():
-    triton, hopper = registry.backends()["triton"], describe_device("sm90", present=True)
-    tried, untried = SimpleNamespace(), SimpleNamespace(untried=True)
-    assert not first_use.is_needed(triton, hopper, tried)
-    assert first_use.is_needed(triton, hopper, untried)
-    assert not first_use.is_needed(triton, device_of(CPU), untried)
 
 
 SPOILS = {

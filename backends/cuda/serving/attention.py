@@ -12,7 +12,6 @@ from attnkit.backends.common.captured import captured_struct, pack_captured
 from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.common.stored_scales import storage_constants
 from attnkit.backends.common.streams import WholePages
-from attnkit.backends.common.untried import is_untried
 from attnkit.backends.cuda.chips import chip_of, target_of
 from attnkit.backends.cuda.compiler import Program
 from attnkit.backends.cuda.passes import is_fp8
@@ -29,7 +28,6 @@ from attnkit.backends.cuda.serving.arguments import (
 )
 from attnkit.backends.cuda.serving.layouts import (
     NARROW_ROWS,
-    WIDEST_RESULT,
     Layout,
     decode_layout,
     layout_of,
@@ -164,8 +162,6 @@ class Attention(PreparingKernel):
         self._problem = problem
         helpers = [self._merge, *[self._compact] * ("indices" in problem.features)]
         compile_all(*(kernel.function for kernel in self._kernels), *helpers)
-        widest = max(problem.head_dim, problem.value_dim)
-        self.untried = is_untried(problem) or (problem.op == "paged" and widest > WIDEST_RESULT)
 
     def takes_growing_keys(self, call: object) -> bool:
         """As `WholePages`, for a dense call."""

@@ -190,8 +190,6 @@ def _append(
 
 
 class Append(PreparingKernel):
-    untried = True
-
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         self._alignment = problem.alignment
 

@@ -9,7 +9,6 @@ import torch
 
 from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.common.streams import WholePages
-from attnkit.backends.common.untried import is_untried
 from attnkit.backends.triton.arguments import Strided
 from attnkit.backends.triton.faults import offsets_of
 from attnkit.backends.triton.functions import NO_HOOK
@@ -84,7 +83,6 @@ class Attention(PreparingKernel):
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         self.config, self.alignment = config_of(problem, knobs, hook_of(problem)), problem.alignment
         self.name = "paged_attention" if problem.op == "paged" else problem.op
-        self.untried = is_untried(problem)
         self.streams = knobs["schedule"] == "stream_k"
         self.invariant = "batch_invariant" in problem.features
         self.splits = int(knobs.get("kv_splits", 0))

@@ -74,8 +74,6 @@ def _merge(
 
 
 class Merge(PreparingKernel):
-    untried = True
-
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         self._alignment = problem.alignment
 

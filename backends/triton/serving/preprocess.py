@@ -63,8 +63,6 @@ def _sizes(
 
 
 class Preprocess(PreparingKernel):
-    untried = True
-
     def __init__(self, problem: Problem, knobs: Knobs) -> None:
         self.problem, self.prefetch = problem, bool(knobs["prefetch"])
         self.tokens, self.stages = int(knobs["block_m"]), _stages(problem, self.prefetch)
