@@ -30,11 +30,11 @@ def check_few_rows(backend, device="cpu", with_options=True):
         check_case(Case(backend=backend, op="backward", features=features, shapes=shapes), device)
 
 
-def check_gradient_over_whole_rows(backend, device="cpu"):
+def check_gradient_over_whole_rows(backend, device="cpu", dtype=torch.bfloat16):
     """The table's last entry sums most of each row's dS, whose total is zero. Rounding `out` would
     add the same error to all those terms."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(1, 1, rows, 64, generator=generator) for rows in (70, 130, 130))
     table = torch.randn(2, generator=generator).to(device).requires_grad_()
-    tensors = (tensor.to(device, torch.bfloat16).requires_grad_() for tensor in (q, k, v + 4))
+    tensors = (tensor.to(device, dtype).requires_grad_() for tensor in (q, k, v + 4))
     check_call(*tensors, score_mod=lambda s, b, h, i, j: s + table[j.clamp(max=1)], backend=backend)

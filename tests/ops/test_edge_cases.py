@@ -231,7 +231,7 @@ def test_the_gradients_of_a_handful_of_rows(backend):
 def test_a_captured_gradient_that_sums_whole_rows(backend):
     if "captured_grad" not in BACKENDS[backend].capabilities["backward"].features:
         pytest.skip("has no gradients of captured tensors")
-    check_gradient_over_whole_rows(backend, DEVICE)
+    check_gradient_over_whole_rows(backend, DEVICE, DTYPE if ON_GPU else torch.bfloat16)
 
 
 def test_softcap_with_scores_a_thousand_times_the_cap(backend):
