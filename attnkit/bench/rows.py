@@ -325,7 +325,7 @@ GROUPS = {
             Row(Llama((8192, 5000)), ("torch",), 1.25),
             Row(Llama((8192, 8192)), ("torch",), 1),
             Row(Llama((512,), new_tokens=32), ("torch",), 1),
-            Row(ContinuousBatching(64, 1024, new_tokens=256), ("torch",), 1),
+            Row(ContinuousBatching(64, 1024, new_tokens=64), ("torch",), 1),
         ),
         each_backend=False,
     ),
