@@ -28,3 +28,8 @@ class Origin(NamedTuple):
             return function(*score, b, h + self.head, i + first, j + first)
 
         return in_part
+
+
+def lowered(score_mod: Function, baseline: Tensor, q_offset: int) -> Function:
+    """`score_mod` less each row's `baseline`, `(B, H, Lq)`. The weights stay the same."""
+    return lambda score, b, h, i, j: score_mod(score, b, h, i, j) - baseline[b, h, i - q_offset]

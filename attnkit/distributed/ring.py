@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,10 +15,11 @@ from typing_extensions import Unpack
 from attnkit.dispatch import layers
 from attnkit.dispatch.calls import ForwardCall
 from attnkit.distributed.documents import Documents, Offsets, offsets_on, read_documents
-from attnkit.distributed.functions import Function, Origin
+from attnkit.distributed.functions import Function, Origin, lowered
 from attnkit.distributed.inputs import checked_shards
 from attnkit.distributed.ranks import Ranks
 from attnkit.distributed.schedule import Block, Schedule, busy_steps
+from attnkit.distributed.shards import join
 from attnkit.ops.checked import Values
 from attnkit.ops.checks import bad, needs_gradient
 from attnkit.ops.functions import with_functions
@@ -27,6 +29,8 @@ from attnkit.ops.numbers import draw_seed
 from attnkit.ops.request import CAPTURED, DIFFERENTIABLE, PROGRAM, Options, changed, check_trainable
 from attnkit.ops.step import keep_policies, lse_of_no_keys, sinks_gradient
 from attnkit.ops.tracing import is_opaque
+
+_LARGE_LSE = 4096
 
 
 # The steps overlap with transfers, in an order that a compiler must not change.
@@ -76,19 +80,26 @@ def ring_attention(
     shared = changed(checked.values, q=None, k=None, v=None, sinks=None, layout="bhld")
     shared = changed(shared, return_lse=True, grad=grad, drawn_seed=True)
     schedule = _schedule(call, ranks, balanced, documents)
-    steps, functions = busy_steps(schedule), (mask, options.get("score_mod"))
-    parts = {
-        source: [
-            _Part(block, call, shared, *functions) for block in schedule.blocks(ranks.rank, source)
-        ]
-        for source in ((ranks.rank - step) % ranks.size for step in steps)
-    }
-    # This includes the whole call's captured tensors, so that they get a gradient even on a rank
-    # that has no work.
-    found = [_learned(shared), *(part.learned for group in parts.values() for part in group)]
-    learned = {id(x): x for group in found for x in group.values()}.values()
-    inputs = [x if x is None else _own(x) for x in tensors]
-    out, lse = _ring(call, ranks, steps, parts, *inputs, *learned)
+    steps, inputs = busy_steps(schedule), [x if x is None else _own(x) for x in tensors]
+    sources = [(ranks.rank - step) % ranks.size for step in steps]
+
+    def go_round(score_mod: Function | None, baseline: Tensor | None) -> tuple[Tensor, Tensor]:
+        part_of = partial(_Part, whole=call, shared=shared, mask=mask, score_mod=score_mod)
+        parts = {each: [*map(part_of, schedule.blocks(ranks.rank, each))] for each in sources}
+        # This includes the whole call's captured tensors, so that they get a gradient even on a
+        # rank that has no work.
+        found = [_learned(shared), *(part.learned for group in parts.values() for part in group)]
+        learned = {id(x): x for group in found for x in group.values()}.values()
+        return _ring(call, ranks, steps, parts, baseline, *inputs, *learned)
+
+    score_mod = options.get("score_mod")
+    out, lse = go_round(score_mod, None)
+    if score_mod is not None:
+        # A score function often hides with a number such as -1e9. The LSE of a row that it hides
+        # wholly is too coarse to weigh the blocks by, so the scores are taken again, less that LSE.
+        large = lse.detach().where(lse.isfinite() & (lse.abs() > _LARGE_LSE), 0)
+        if (of_all_rows := join(ranks.all_gather(large), 2, balanced)).any():
+            out, lse = go_round(lowered(score_mod, of_all_rows, schedule.shift), large)
     if layout == "blhd":
         out = out.transpose(1, 2)
     return (out, lse) if checked.given["return_lse"] else out
@@ -233,7 +244,10 @@ class _Part:
 
 
 class _Ring(torch.autograd.Function):
-    """Keeps only this rank's own tensors: the backward pass sends the keys round again."""
+    """Keeps only this rank's own tensors: the backward pass sends the keys round again.
+
+    `baseline` is what the parts' score function subtracts from each row's scores, if anything.
+    """
 
     @staticmethod
     def forward(
@@ -242,6 +256,7 @@ class _Ring(torch.autograd.Function):
         ranks: Ranks,
         steps: Sequence[int],
         parts: dict[int, list[_Part]],
+        baseline: Tensor | None,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -249,6 +264,7 @@ class _Ring(torch.autograd.Function):
         *learned: Tensor,
     ) -> tuple[Tensor, Tensor]:
         lse = lse_of_no_keys(whole.new_lse(), sinks, None)
+        lse = lse if baseline is None else lse - baseline
         out = torch.zeros_like(whole.new_output(), dtype=lse.dtype)
         ctx.steps, ctx.parts, ctx.learned_ids = steps, parts, [*map(id, learned)]
         for source, _, keys, values in _circulate(k, v, ranks, steps):
@@ -256,15 +272,16 @@ class _Ring(torch.autograd.Function):
                 part.absorb(out, lse, *DENSE.through_operator(part.arguments(q, keys, values)))
         out = out.to(q.dtype)
         keep_policies(lse, layers.scoped.get())
-        ctx.save_for_backward(q, k, v, sinks, out, lse, *learned)
+        true_lse = lse if baseline is None else lse + baseline
+        ctx.save_for_backward(q, k, v, sinks, out, lse, true_lse, *learned)
         ctx.ranks = ranks
         ctx.set_materialize_grads(False)
-        return out, lse
+        return out, true_lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        q, k, v, sinks, out, lse, *learned = ctx.saved_tensors
+        q, k, v, sinks, out, lse, true_lse, *learned = ctx.saved_tensors
         zeros = (
             torch.zeros_like(x, dtype=torch.promote_types(x.dtype, lse.dtype)) for x in learned
         )
@@ -289,9 +306,11 @@ class _Ring(torch.autograd.Function):
             sums = _Transfer((d_k, d_v), ctx.ranks, hop, tag=2)
         assert sums is not None
         d_k, d_v = sums.wait()
-        d_sinks = None if sinks is None else sinks_gradient(sinks, out, lse, d_out, d_lse, "bhld")
+        d_sinks = None
+        if sinks is not None:
+            d_sinks = sinks_gradient(sinks, out, true_lse, d_out, d_lse, "bhld")
         d_inputs = d_q.to(q.dtype), d_k.to(k.dtype), d_v.to(v.dtype), d_sinks
-        return *[None] * 4, *d_inputs, *map(Tensor.type_as, d_learned.values(), learned)
+        return *[None] * 5, *d_inputs, *map(Tensor.type_as, d_learned.values(), learned)
 
 
 _ring: Callable[..., tuple[Tensor, Tensor]] = _Ring.apply

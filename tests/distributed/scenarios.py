@@ -180,6 +180,35 @@ def functions_get_the_whole_calls_indices(function):
             assert_accurate(*three, dtype=dtype, gradient=index > 0, name=f"{rows}, {index}")
 
 
+def rows_hidden_by_a_number_give_the_mean_of_their_values(function):
+    whole = tensors(dtype=torch.float32)
+    fills = torch.tensor([-1e9, -3e38, -1e6, 3e7])
+    table = torch.randn(4, 7, requires_grad=True)
+
+    def score_mod(score, b, h, i, j):
+        return torch.where((i > 30) & ((i + b) % 3 > 0), fills[i % 4], score + table[h, j % 7])
+
+    sinks, d_out = torch.tensor([0.0, -1e20, 1.0, -1e20]), torch.randn_like(whole[0])
+    documents = torch.bucketize(torch.arange(48), torch.tensor([5, 35]), right=True)
+    for offsets, options in [
+        (None, {"causal": True, "q_offset": -2}),
+        (None, {"sinks": sinks.requires_grad_(), "window": (20, 3)}),
+        ([0, 5, 35, 48], {"causal": True}),
+    ]:
+        leaves = [*whole, table, *[sinks] * ("sinks" in options)]
+        options["score_mod"] = score_mod
+        shards = [shard(x, 2) for x in whole]
+        out, lse = function(*shards, cu_seqlens=offsets, return_lse=True, **options)
+        out, lse = gather(out, 2), gather(lse, 2)
+        gradients = [x.contiguous() for x in torch.autograd.grad(out, leaves, d_out)]
+        for gradient in gradients:
+            dist.all_reduce(gradient)
+        exact = oracle(*whole, documents[:, None] == documents if offsets else None, **options)
+        expected = *exact, *torch.autograd.grad(exact[0], leaves, d_out.double())
+        for ours, theirs in zip((out, lse, *gradients), expected, strict=True):
+            torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-4)
+
+
 def a_table_alone_may_need_a_gradient(function):
     shards, table = [shard(x.detach(), 2) for x in tensors()], torch.ones(48, requires_grad=True)
     # Under ring attention only the first rank has any work.
@@ -478,6 +507,7 @@ _ANYWHERE = {
     dropout_is_the_same_in_both_passes,
     documents_match_a_mask,
     functions_get_the_whole_calls_indices,
+    rows_hidden_by_a_number_give_the_mean_of_their_values,
     bad_documents_are_an_error_everywhere,
     takes_opaque_tensors,
     runs_inside_a_compiled_function,
