@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from attnkit.dispatch.device import Device
     from attnkit.testing import Case
 
-_SECONDS = 40
-"""By default no new case starts after this long."""
+_SECONDS = 35
+"""By default no new case starts after this long. The compiles under way may take 15 s more."""
 # The emulator and Triton's interpreter are thousands of times slower than a GPU.
 _SIMULATED_CASES, _SIMULATED_LENGTH = 2, 70
 
@@ -63,6 +63,7 @@ def selftest(
     as_json: AsJson = False,
 ) -> None:
     """Check every available backend against the oracle."""
+    started = time.monotonic()
     from attnkit.dispatch import layers, registry
     from attnkit.dispatch.backend import Backend
     from attnkit.dispatch.planner import device_of
@@ -77,7 +78,7 @@ def selftest(
     ops = [read("--op", name, Word("op", OPS).read) for name in words(op)] or OPS
     # A wrong variable is bad input, and must not show as a failure of every case.
     layers.stack(None, None, None)
-    started, described = time.monotonic(), device_of(device)
+    described = device_of(device)
     by_op: dict[tuple[str | None, str], _Result] = {}
     groups: list[list[Case]] = []
     unavailable: dict[str, str] = {}
