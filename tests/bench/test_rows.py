@@ -167,7 +167,7 @@ def test_a_shape_reads_as_its_label():
     [
         ({"selectors": ("forwards",)}, "group is 'forwards'"),
         ({"selectors": ("forward.11",)}, r"forward\.1 to forward\.10"),
-        ({"contestants": ("fa4",)}, "contestant is 'fa4'"),
+        ({"contestants": ("fa5",)}, "contestant is 'fa5'"),
         ({"contestants": ("triton:block_m",)}, "block_m=128"),
         ({"shapes": ("2x0x4x64",)}, "BxLxH"),
         ({"shapes": ("2x8x4/3x64",)}, "must divide"),
