@@ -17,7 +17,7 @@ class Overlaps:
 
     def __init__(self, out: Tensor, inputs: Sequence[Any]) -> None:
         """Those of `inputs` that are no tensors are ignored."""
-        self.limits = [
+        self._limits = [
             (place, -span(out), span(value))
             for place, value in enumerate(inputs)
             if isinstance(value, Tensor)
@@ -26,7 +26,7 @@ class Overlaps:
 
     def any(self, out: Tensor, inputs: Sequence[Any]) -> bool:
         start = out.data_ptr()
-        return any(low < start - inputs[at].data_ptr() < high for at, low, high in self.limits)
+        return any(low < start - inputs[at].data_ptr() < high for at, low, high in self._limits)
 
 
 def copy_out(out: Tensor, result: Any) -> Any:

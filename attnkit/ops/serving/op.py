@@ -141,7 +141,7 @@ class Served:
         self._out = None if given.get("out") is None else places["out"]
         if self._out is not None:
             inputs = [given[name] if name in op.reads else None for name in op.names]
-            self._overlaps = Overlaps(given["out"], inputs).limits
+            self._overlaps = Overlaps(given["out"], inputs)
         self._pads = "varlen" in checked.features
         index_place = None if op.indices is None else places[op.indices]
         launch = Launch(checked, plan, op.build, index_place=index_place)
@@ -157,10 +157,8 @@ class Served:
         out: Any = None
         if self._out is not None:
             out = values[self._out]
-            start = out.data_ptr()
-            for place, before, after in self._overlaps:
-                if before < start - values[place].data_ptr() < after:
-                    return _Staged(self._op).run(values)
+            if self._overlaps.any(out, values):
+                return _Staged(self._op).run(values)
             if self._can_fault and faults.checks_now(out):
                 # If the functions' indices are refused, `out` must be as it was.
                 return _Staged(self._op).run(values)
