@@ -144,7 +144,7 @@ class BackwardCall:
         does for a captured tensor whose gradient sums most of a row, where the true terms cancel.
         """
         functions, rounds = self.forward.functions, self.forward.q.itemsize == 2
-        learns = functions is not None and any(x.needs_grad for x in functions.program.tensors)
+        learns = functions is not None and "captured_grad" in functions.program.features
         return (self.forward.has_few_rows or (learns and rounds)) and self.has_all_keys
 
     @property

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnkit.backends.common.band import sequences_of
 from attnkit.backends.common.dropout import kept, line_hashes
 from attnkit.backends.common.masks import HIGHEST_HIDING, hidden_by, mask_tile
 from attnkit.backends.reference.functions import Pairs
@@ -218,8 +218,7 @@ def split(call: ForwardCall, *, reports: bool) -> Iterator[Tiles]:
             own = _entries(call, ("q", "k", "v", "mask", *_FOR_EACH_SEQUENCE), entries)
             yield Tiles(replace(call, **own), name, entries.start)
         return
-    all_rows, all_keys = _spans(call.cu_seqlens_q), _spans(call.cu_seqlens_k)
-    for index, (rows, keys) in enumerate(zip(all_rows, all_keys, strict=True)):
+    for index, (rows, keys) in enumerate(sequences_of(call)):
         if rows:
             own = _entries(call, _FOR_EACH_SEQUENCE, range(index, index + 1))
             q, k, v = _part(call.q, 2, rows), _part(call.k, 2, keys), _part(call.v, 2, keys)
@@ -231,7 +230,3 @@ def _entries(call: ForwardCall, names: Sequence[str], entries: range) -> dict[st
     """These entries of the named tensors, less those that are absent or broadcast."""
     tensors = {name: getattr(call, name) for name in names}
     return {n: _part(x, 0, entries) for n, x in tensors.items() if x is not None and len(x) > 1}
-
-
-def _spans(offsets: Tensor) -> list[range]:
-    return [range(*ends) for ends in pairwise(offsets.tolist())]

@@ -31,8 +31,8 @@ def is_enabled() -> bool:
 
 def takes(call: ForwardCall) -> bool:
     """Neither the generator's state nor packed offsets can be read during a graph capture."""
-    reads = call.dropout_p or call.cu_seqlens_q is not None
-    return not (reads and call.q.is_cuda and torch.cuda.is_current_stream_capturing())
+    draws = call.dropout_p and call.q.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (draws or call.cannot_read_offsets)
 
 
 def has_fused_kernel(problem: Problem) -> bool:
