@@ -10,7 +10,8 @@ import torch
 import attnkit
 from attnkit.distributed import ring_attention
 from tests.distributed.ranks import LOOPBACK, run_rank
-from tests.distributed.scenarios import FUNCTIONS, scenarios, tensors
+from tests.distributed.scenarios import FUNCTIONS, scenarios
+from tests.distributed.support import tensors
 
 
 def run_group(size, folder, backend="gloo"):
