@@ -48,9 +48,7 @@ class HostTime(Workload):
         entrants = self.call.prepare(device)
 
         def entry(name: str) -> Entry | float:
-            if not is_ours(name) and name != "own-native":
-                raise DeclinedError("does not run this row")
-            found = entrants(name if is_ours(name) else OWN_KERNELS)
+            found = entrants(OWN_KERNELS if name == "own-native" else name)
             return replace(found, work=1) if isinstance(found, Entry) else found
 
         return entry
@@ -81,6 +79,8 @@ class Append(Workload):
         arguments = (*new, *pools, slots)
 
         def entry(name: str) -> Entry:
+            if not is_ours(name):
+                raise DeclinedError("does not run this row")
             step = partial(attnkit.append_kv, *arguments, **call_options(name))
 
             def check() -> float:

@@ -89,7 +89,7 @@ def _against_sdpa(target: float, *, train: bool = False, graph: bool = False) ->
     return (Row(replace(layer, train=train, graph=graph), ("torch",), target) for layer in LAYERS)
 
 
-# Half of what vLLM's kernels took on an H200's host.
+# Half of what vLLM's paged kernel takes on an H200's host. Its append kernel is not raced.
 _HOST_MICROSECONDS = 21.5
 _EVERYDAY = {
     "everyday-forward": _by_default(
@@ -114,8 +114,8 @@ _EVERYDAY = {
     ),
     "everyday-host": _by_default(
         "The host's time for a serving call",
-        Row(HostTime("paged_attention", Decode(8, 512)), (), _HOST_MICROSECONDS),
-        Row(HostTime("mla_decode", MlaDecode(16, batch=8, length=512)), (), _HOST_MICROSECONDS),
+        Row(HostTime("paged_attention", Batch((Requests(8, 1, 512),))), ("vllm-fa3",), 2),
+        Row(HostTime("mla_decode", MlaDecode(16, batch=8, length=512)), ("flashmla",), 2),
         Row(HostTime("append_kv", Append(8)), (), _HOST_MICROSECONDS),
     ),
     "everyday-triton": replace(
