@@ -5,7 +5,9 @@ import os
 import platform
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from attnkit.testing import Case
 
 _SECONDS = 35
-"""By default no new case starts after this long. The compiles under way may take 15 s more."""
+"""By default no new case starts after this long, once every op has had one."""
 # The emulator and Triton's interpreter are thousands of times slower than a GPU.
 _SIMULATED_CASES, _SIMULATED_LENGTH = 2, 70
 
@@ -71,7 +73,6 @@ def selftest(
     from attnkit.dispatch.shapes import read
     from attnkit.dispatch.steering import best_device
     from attnkit.policy.values import Word
-    from attnkit.testing.schedule import compile_case, when_ready
 
     device = best_device()
     names = [read("--backend", n, layers.library().vocabulary.backend.read) for n in words(backend)]
@@ -79,8 +80,7 @@ def selftest(
     # A wrong variable is bad input, and must not show as a failure of every case.
     layers.stack(None, None, None)
     described = device_of(device)
-    by_op: dict[tuple[str | None, str], _Result] = {}
-    groups: list[list[Case]] = []
+    limits: dict[tuple[str, str], int | None] = {}
     unavailable: dict[str, str] = {}
     for name, found in registry.backends().items():
         if names and name not in names:
@@ -89,23 +89,9 @@ def selftest(
             unavailable[name] = reason
         elif isinstance(found, Backend):
             limit = cases or (_SIMULATED_CASES if _is_simulated(found, described) else None)
-            for its_op in (each for each in ops if each in found.capabilities):
-                generated = _generate(found, its_op, described, seed)
-                by_op[name, its_op] = _Result(name, its_op, len(generated))
-                groups.append(generated[:limit])
-
-    def prepare(case: "Case") -> None:
-        if described.vendor != "cpu":
-            compile_case(case, described)
-
+            limits |= {(name, each): limit for each in ops if each in found.capabilities}
     timed = not (everything or backend or op or cases)
-    seconds = started + _SECONDS - time.monotonic() if timed else math.inf
-    total = sum(map(len, groups))
-    with progress() as show:
-        for number, case in enumerate(when_ready(groups, prepare, seconds), 1):
-            show(f"[{number}/{total}]", case.id)
-            _run(case, device, by_op[case.backend, case.op])
-    results = list(by_op.values())
+    results = _check(limits, device, seed, started + _SECONDS if timed else math.inf)
     if not any(result.generated for result in results):
         reasons = "".join(f"; {name}: {why}" for name, why in unavailable.items())
         raise InputError(f"no available backend has these ops, so nothing was tested{reasons}")
@@ -120,10 +106,34 @@ def selftest(
         raise typer.Exit(1)
 
 
-def _generate(backend: "Backend", op: str, device: "Device", seed: int) -> list["Case"]:
+def _check(
+    limits: dict[tuple[str, str], int | None], device: "torch.device", seed: int, deadline: float
+) -> list[_Result]:
+    """Runs up to so many cases of each backend and op."""
+    from attnkit.dispatch.planner import device_of
+    from attnkit.testing.schedule import compile_case, compilers, when_ready
+
+    described = device_of(device)
+    compiles = described.vendor != "cpu"
+    prepare = partial(compile_case, device=described) if compiles else lambda case: None
+    results: dict[tuple[str | None, str], _Result] = {}
+    with progress() as show, compilers() if compiles else ThreadPoolExecutor(1) as pool:
+        jobs = {pair: pool.submit(_generate, *pair, described, seed) for pair in limits}
+        results |= {pair: _Result(*pair, len(job.result())) for pair, job in jobs.items()}
+        groups = [job.result()[: limits[pair]] for pair, job in jobs.items()]
+        ready = when_ready(groups, prepare, pool, deadline - time.monotonic())
+        for number, case in enumerate(ready, 1):
+            show(f"[{number}/{sum(map(len, groups))}]", case.id)
+            _run(case, device, results[case.backend, case.op])
+    return list(results.values())
+
+
+def _generate(name: str, op: str, device: "Device", seed: int) -> list["Case"]:
     from attnkit import testing
+    from attnkit.dispatch import registry
     from attnkit.testing import merge, serving
 
+    backend: Any = registry.backends()[name]
     if op == "merge":
         return merge.cases(backend, device, seed=seed)
     simulated = _is_simulated(backend, device)

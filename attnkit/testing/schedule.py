@@ -1,9 +1,12 @@
 """Orders test cases so that a run which is cut short has still seen a little of everything."""
 
 import math
+import multiprocessing
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, ProcessPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, zip_longest
 
@@ -12,6 +15,27 @@ from attnkit.dispatch.decision import decide
 from attnkit.dispatch.device import Device
 from attnkit.dispatch.problem import FUNCTION_FEATURES
 from attnkit.testing.cases import Case
+
+_MOST_COMPILERS = 8
+"""Each one loads torch, which takes a few hundred MiB."""
+
+
+@contextmanager
+def compilers() -> Iterator[Executor]:
+    """Processes that generate and compile cases. Kernels reach this one through the disk cache.
+
+    Threads would not do: Triton's compiler holds the GIL, and the checks would hardly advance.
+    """
+    others = set(multiprocessing.active_children())
+    count, context = min(ahead.cores(), _MOST_COMPILERS), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(
+        count, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)
+    ) as pool:
+        try:
+            yield pool
+        finally:
+            for process in set(multiprocessing.active_children()) - others:
+                process.terminate()
 
 
 def compile_case(case: Case, device: Device) -> None:
@@ -28,9 +52,12 @@ def compile_case(case: Case, device: Device) -> None:
 
 
 def when_ready(
-    groups: Sequence[Sequence[Case]], prepare: Callable[[Case], None], seconds: float = math.inf
+    groups: Sequence[Sequence[Case]],
+    prepare: Callable[[Case], None],
+    pool: Executor,
+    seconds: float = math.inf,
 ) -> Iterator[Case]:
-    """The groups' cases in turn, each once `prepare` has seen it. That runs on all cores.
+    """The groups' cases in turn, each once `prepare` has seen it in the pool.
 
     After `seconds` only a group that has had no case yet gets one. An error in `prepare` is
     dropped, since the case will meet it again.
@@ -38,20 +65,16 @@ def when_ready(
     deadline = time.monotonic() + seconds
     turns = list(zip_longest(*(sorted(group, key=_slow_to_compile) for group in groups)))
     cases = [case for case in chain.from_iterable(turns) if case is not None]
-    pool = ThreadPoolExecutor(ahead.cores(), "attnkit-prepare")
-    try:
-        pending = {pool.submit(prepare, case): case for case in cases}
-        firsts = list(pending)[: sum(map(bool, groups))]
-        while pending:
-            left = deadline - time.monotonic()
-            wanted = [job for job in pending if left > 0 or job in firsts]
-            if not wanted:
-                return
-            done, _ = wait(wanted, left if 0 < left < math.inf else None, FIRST_COMPLETED)
-            if done:
-                yield pending.pop(next(job for job in wanted if job in done))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    pending = {pool.submit(prepare, case): case for case in cases}
+    firsts = list(pending)[: sum(map(bool, groups))]
+    while pending:
+        left = deadline - time.monotonic()
+        wanted = [job for job in pending if left > 0 or job in firsts]
+        if not wanted:
+            return
+        done, _ = wait(wanted, left if 0 < left < math.inf else None, FIRST_COMPLETED)
+        if done:
+            yield pending.pop(next(job for job in wanted if job in done))
 
 
 def _slow_to_compile(case: Case) -> tuple[bool, bool, bool]:

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -12,14 +14,15 @@ import torch
 import yaml
 
 import attnkit
-from attnkit.dispatch import ahead, registry
+from attnkit.dispatch import registry
+from attnkit.dispatch.device import describe_device
 from attnkit.dispatch.planner import device_of
 from attnkit.dispatch.problem import OPS
 from attnkit.dispatch.shapes import make_problem
 from attnkit.policy import environment
 from attnkit.policy.writer import rule_as_data
 from attnkit.testing import Case, Shape, check_case
-from attnkit.testing.schedule import compile_case, when_ready
+from attnkit.testing.schedule import compile_case, compilers, when_ready
 from tests.dispatch.fixtures import Toy, problem, reference_kernel
 
 ROOT = Path(__file__).parents[2]
@@ -246,14 +249,25 @@ def test_selftest_stops_on_time_by_default_once_each_op_has_had_a_case(
         assert result["passed"] == (result["generated"] if option else 1)
 
 
-def test_a_case_that_is_slow_to_compile_holds_up_no_other(monkeypatch):
-    monkeypatch.setattr(ahead, "cores", lambda: 2)
+def test_a_case_that_is_slow_to_compile_holds_up_no_other():
     slow, *quick = (Case(seed=seed) for seed in range(3))
     compiled = threading.Event()
-    cases = when_ready([[slow], quick], lambda case: case != slow or compiled.wait(60))
-    assert [next(cases), next(cases)] == quick
-    compiled.set()
-    assert list(cases) == [slow]
+    with ThreadPoolExecutor(2) as pool:
+        cases = when_ready([[slow], quick], lambda case: case != slow or compiled.wait(60), pool)
+        assert [next(cases), next(cases)] == quick
+        compiled.set()
+        assert list(cases) == [slow]
+
+
+def test_compilers_fill_the_disk_cache_and_stop_when_left(variables, tmp_path):
+    variables(ATTNKIT_CACHE_DIR=str(tmp_path))
+    pytest.importorskip("cuda.bindings")
+    case = Case(backend="cuda", shapes=(Shape(1, 70, 90),))
+    with compilers() as pool:
+        pool.submit(compile_case, case, describe_device("sm90", present=True)).result()
+        endless = pool.submit(time.sleep, 3600)
+    assert list((tmp_path / "cuda").iterdir())
+    assert isinstance(endless.exception(), BrokenExecutor)
 
 
 def test_a_compiled_case_runs_the_kernels_that_were_built_for_it(install):
