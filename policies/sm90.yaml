@@ -82,6 +82,30 @@ rules:
       q_len: {above: 4096}
       tiles_per_unit: {min: 16}
     set: {block_m: 192, block_n: 64}
+  - name: 64x64 tiles for a short sequence with a bias, to leave room for a third stage of it
+    when:
+      arch: sm90
+      backend: cuda
+      op: forward
+      has: float_mask
+      lacks: padding_mask
+      head_dim: {above: 32, max: 64}
+      q_len: {above: 64}
+      kv_len: {above: 128, max: 512}
+    set: {block_m: 64, block_n: 64}
+  - name: two query heads to a block for short packed causal sequences, so that they share each load of their keys
+    when:
+      arch: sm90
+      backend: cuda
+      op: forward
+      has: [varlen, causal]
+      lacks: [mask_mod, score_mod, alibi, dropout, scales]
+      dtype: [bf16, fp16]
+      group_size: [2, 4, 6, 8, 12, 16, 32]
+      head_dim: {above: 64, max: 128}
+      q_len: {above: 128, max: 2048}
+      kv_len: {max: 2048}
+    set: {schedule: grouped, block_m: 128, block_n: 64}
   - name: 64x64 tiles for short packed causal sequences, to waste less at their ends
     when: {backend: cuda, op: [forward, backward], has: [varlen, causal], head_dim: {max: 128}, q_len: {above: 64, max: 512}, kv_len: {max: 512}}
     set: {block_m: 64, block_n: 64}

@@ -75,7 +75,7 @@ CORE_KNOBS = {
     "prefetch": KnobSpec(Boolean(), "Load the next tile while this one is computed."),
     "kv_splits": KnobSpec(Integer(0), "Parts that the keys are split into; 0 decides per call."),
     "schedule": KnobSpec(
-        Word("schedule", ("tiles", "paired", "stream_k", "mixed")),
+        Word("schedule", ("tiles", "paired", "grouped", "stream_k", "mixed")),
         "How tiles are dealt to compute units.",
     ),
     "backward": KnobSpec(

@@ -24,7 +24,8 @@ SHAPE = Struct(
     "left:i right:i",
 )
 SCHEDULE = Struct(
-    "Schedule", "counter:P order.heads:i order.tiles:i order.section:i heads_per_batch:i paired:i"
+    "Schedule",
+    "counter:P order.heads:i order.tiles:i order.section:i heads_per_batch:i paired:i shares:i",
 )
 SCORING = Struct(
     "Scoring",
@@ -36,7 +37,7 @@ SOURCE = Struct("Source", "data:P batch_stride:q head_stride:q row_stride:q")
 MASK = Struct(
     "Mask",
     "entries:P head_scales:P batch_stride:q head_stride:q row_stride:q key_stride:q type:i "
-    "has_pairs:i",
+    "has_pairs:i is_staged:i",
 )
 MASK_TILES = Struct(
     "MaskTiles",
@@ -44,11 +45,14 @@ MASK_TILES = Struct(
     "states_per_line:i bits_per_line:i",
 )
 ROW_SCRATCH = Struct(
-    "RowScratch", "pairs:P d_query:P lse:P bad_offsets:P counters:P rows_per_head:i granule:i"
+    "RowScratch",
+    "pairs:P d_query:P lse:P bad_offsets:P counters:P rows_per_head:i granule:i mask_copy_stride:i",
 )
-MASK_GRADIENT = Struct("MaskGradient", "sums:P rounded:P count:q type:i")
+MASK_GRADIENT = Struct("MaskGradient", "sums:P rounded:P count:q type:i copies:i")
 HEAD_SCALES = Struct("HeadScales", head_table_fields("q", "k", "v"))
 STRUCTS = (SHAPE, SCHEDULE, SCORING, ROWS, MASK, MASK_TILES, MASK_GRADIENT, ROW_SCRATCH)
+NO_MAP = Parameter(bytes(128))
+"""In place of a `TensorMap` that the kernel does not use."""
 
 _MASK_TYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _UINT16, _SWIZZLE_128, _PROMOTE_L2_TO_128 = 1, 3, 2
@@ -121,21 +125,37 @@ def pack_key_sources(steps: Recorder, k: Tensor, v: Tensor) -> list[Parameter]:
     return [SOURCE.pack(steps.address(tensor), *strides) for tensor, strides in pairs]
 
 
-def pack_mask(steps: Recorder, mask: Tensor | None, head_scales: Tensor | None = None) -> Parameter:
+def pack_mask(
+    steps: Recorder, mask: Tensor | None, head_scales: Tensor | None = None, staged: bool = False
+) -> Parameter:
     if mask is None:
         return MASK.zeros
     addresses = steps.address(mask), steps.pointer(head_scales)
     strides = batch, head, row, key = broadcast_strides(mask)
     is_even = (batch | head | row | steps.misalignment(mask) // mask.itemsize) % 2 == 0
-    return MASK.pack(*addresses, *strides, _MASK_TYPES.index(mask.dtype), is_even and key == 1)
+    has_pairs = is_even and key == 1
+    return MASK.pack(*addresses, *strides, _MASK_TYPES.index(mask.dtype), has_pairs, staged)
 
 
-def pack_mask_gradient(steps: Recorder, sums: Tensor | None, result: Tensor | None) -> Parameter:
+def mask_map(steps: Recorder, call: ForwardCall, rows: int) -> TensorMap | None:
+    """For a bias in the queries' dtype whose rows the copy engine can read. Otherwise None."""
+    mask = call.mask
+    if mask is None or mask.dtype != call.q.dtype:
+        return None
+    batch, head, row, key = broadcast_strides(mask)
+    if key != 1 or not row or (2 * (batch | head | row) | steps.misalignment(mask)) % 16:
+        return None
+    return tensor_map(steps, mask, rows, packed=False)
+
+
+def pack_mask_gradient(
+    steps: Recorder, sums: Tensor | None, result: Tensor | None, copies: int
+) -> Parameter:
     if sums is None or result is None:
         return MASK_GRADIENT.zeros
     rounded = 0 if result is sums else steps.address(result)
     return MASK_GRADIENT.pack(
-        steps.address(sums), rounded, sums.numel(), _MASK_TYPES.index(result.dtype)
+        steps.address(sums), rounded, sums.numel(), _MASK_TYPES.index(result.dtype), copies
     )
 
 

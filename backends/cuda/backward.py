@@ -26,7 +26,7 @@ from attnkit.backends.cuda.backward_passes import (
 )
 from attnkit.backends.cuda.chips import target_of
 from attnkit.backends.cuda.compiler import Program
-from attnkit.backends.cuda.loads import group_shares
+from attnkit.backends.cuda.loads import drifts, group_shares
 from attnkit.backends.cuda.mma_tiles import MMA_SLICE
 from attnkit.backends.cuda.passes import (
     CHUNK,
@@ -48,6 +48,10 @@ _ROW_TERM_BYTES = 8
 _ENTRIES_PER_BLOCK = 2048
 _COUNTERS = 8
 """`RowScratch::kCounters`."""
+_MASK_COPIES = 32
+"""`RowScratch::kMaskCopies`."""
+_MOST_COPIED_ENTRIES, _LEAST_CONTENDED_SHARING = 2**15, 128
+"""Where so small a mask has so many scores for each entry, atomic adds queue for its addresses."""
 
 
 class Backward(PreparingKernel):
@@ -120,6 +124,7 @@ class Backward(PreparingKernel):
                 "head_slice": head_slice,
                 "value_slice": value_slice,
                 "staged_sums": shape.staged_sums,
+                "in_turn": shape.in_turn,
                 "producer_registers": shape.producer_registers,
             },
             widths=(head_slice, value_slice, CHUNK),
@@ -146,15 +151,15 @@ class Backward(PreparingKernel):
             _gradient(steps, k, shares),
             _gradient(steps, v, shares),
         )
-        d_mask = mask_sums = None
+        d_mask, mask_sums, copies = None, None, 1
         if mask is not None and self._mask_gradient:
-            d_mask = mask_sums = steps.empty(mask.shape, torch.float32)
-            if mask.dtype != torch.float32:
-                d_mask = steps.empty(mask.shape, mask.dtype)
-        mask_gradient = pack_mask_gradient(steps, mask_sums, d_mask)
+            d_mask, mask_sums, copies = _mask_gradient(
+                steps, mask, q.shape[:3].numel() * k.shape[2]
+            )
+        mask_gradient = pack_mask_gradient(steps, mask_sums, d_mask, copies)
         # A few rows may have a large mask, whose gradient needs more blocks than they do.
         entries = 0 if d_mask is None else d_mask.numel()
-        row_blocks = max(blocks, min(entries // _ENTRIES_PER_BLOCK, 8 * gpu.units))
+        row_blocks = max(blocks, min(entries * copies // _ENTRIES_PER_BLOCK, 8 * gpu.units))
         d_captured = new_gradients(steps, call.functions)
         for sums in d_captured:
             if sums is not None and sums.numel():
@@ -169,6 +174,7 @@ class Backward(PreparingKernel):
             counters,
             granules * granule,
             granule,
+            entries * (copies > 1),
         )
         shape, scoring, scale = (
             pack_shape(steps, call),
@@ -215,6 +221,7 @@ class Backward(PreparingKernel):
                     d_v_rows,
                     scale,
                     int32(index),
+                    *(run.output_map(steps, d_k), run.output_map(steps, d_v)) * run.on_hopper,
                     overlap=not run.scans(call) and (index > 0 or not leads),
                 )
                 counters = counters.plus(4)
@@ -237,7 +244,8 @@ class Backward(PreparingKernel):
             return group
         overlap = on_hopper(self._problem) and not run.scans(call)
         together = sum(slices for _, slices in self._passes) if overlap else 1
-        return group_shares(group, rows, waves, run.is_uneven(call), together)
+        drifting = drifts(self._problem, self._fused)
+        return group_shares(group, rows, waves, run.is_uneven(call), together, drifting)
 
 
 def _gradient(steps: Recorder, like: Tensor, shares: int = 1) -> Tensor:
@@ -246,6 +254,16 @@ def _gradient(steps: Recorder, like: Tensor, shares: int = 1) -> Tensor:
         return steps.empty_like(like)
     batch, heads, length, dim = like.shape
     return steps.empty((batch, heads * shares, length, dim), like.dtype)
+
+
+def _mask_gradient(steps: Recorder, mask: Tensor, scores: int) -> tuple[Tensor, Tensor, int]:
+    """The gradient, the float32 sums that make it, and how many copies of those lie in a row."""
+    is_contended = mask.numel() <= min(_MOST_COPIED_ENTRIES, scores // _LEAST_CONTENDED_SHARING)
+    copies = _MASK_COPIES if is_contended else 1
+    d_mask = steps.empty(mask.shape, mask.dtype)
+    if mask.dtype == torch.float32 and copies == 1:
+        return d_mask, d_mask, 1
+    return d_mask, steps.empty((copies, *mask.shape), torch.float32)[0], copies
 
 
 def _sum_shares(steps: Recorder, shares: Tensor, like: Tensor) -> Tensor:

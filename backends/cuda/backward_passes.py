@@ -29,6 +29,8 @@ _MMA_WIDTHS = (64, 32, 16)
 _MMA_SMALLEST = (64, 16, False)
 """Own rows, streamed rows and `prefetch`. Given enough passes, these fit every problem."""
 _TILE_REGISTERS = 208
+_CROWDING = ("softcap", "dropout", "float_mask", "score_mod")
+"""The features that take registers from the tiles."""
 _BARRIER_BYTES = 1024
 _STAGING_BYTES_PER_ROW = 256
 
@@ -44,6 +46,8 @@ class PassShape:
     slices: int = 1
     """How many launches share the columns of its result."""
     staged_sums: bool = False
+    in_turn: bool = False
+    """Whether dP waits for S to become 16-bit weights, which takes fewer registers."""
     producer_registers: int = 0
     deltas: bool = False
     """Whether it gives exact deltas in place of dQ."""
@@ -76,16 +80,25 @@ def _shape(
         return None
     sums = (head_width * score + value_width * value) // 2
     registers = sums + (streamed if score else streamed * 3 // 4)
-    if not problem.features.isdisjoint(("softcap", "dropout", "float_mask", "score_mod")):
+    if not problem.features.isdisjoint(_CROWDING):
         registers += streamed // (4 if streamed < 128 else 3)
     if score and _copies_scores(problem):
         registers += streamed // 2 + (28 if fused else 14)
+    in_turn = (
+        registers > _TILE_REGISTERS
+        and (fused, value, streamed) == (True, True, GROUP_ROWS)
+        and problem.features.isdisjoint(_CROWDING)
+    )
+    if in_turn:
+        registers -= streamed // 4
     if registers > _TILE_REGISTERS:
         return None
 
     fixed = tile_bytes(own, head_dim, value_dim * score) + 2 * tile_bytes(own, streamed) * fused
     stage = tile_bytes(streamed, head_dim, value_dim) + 8 * streamed
     staging = own * _STAGING_BYTES_PER_ROW
+    # A warp's dK and dV leave through the room for its sums of dQ, if they fit it.
+    results_fit = value and 2 * max(head_dim, value_dim) <= _STAGING_BYTES_PER_ROW
     units = rooms(problem, own // GROUP_ROWS, max(head_width * score, value_width * value))
     for (blocks, room), stages, staged in product(
         # A block that shares its unit has eight registers fewer.
@@ -103,12 +116,14 @@ def _shape(
                     shared_bytes=size,
                     blocks_per_unit=blocks,
                     owns_keys=owns_keys,
+                    stages_output=staged and results_fit,
                 ),
                 score_gradient=score,
                 value_gradient=value,
                 fused=fused,
                 slices=1 + is_sliced,
                 staged_sums=staged,
+                in_turn=in_turn,
                 producer_registers=40 if registers <= _TILE_REGISTERS - 20 else 24,
             )
     return None

@@ -34,8 +34,8 @@ class Kernel(NamedTuple):
 
 def kernel_of(problem: Problem, knobs: Knobs) -> Kernel:
     kind = "fp8" if is_fp8(problem.dtype) else "forward"
-    if knobs["schedule"] == "stream_k":
-        kind = "stream_k"
+    if knobs["schedule"] in ("stream_k", "grouped"):
+        kind = str(knobs["schedule"])
     sizes = problem.head_dim, problem.value_dim, int(knobs["block_m"]), int(knobs["block_n"])
     return Kernel(str(knobs.get("backward", kind)), *sizes)
 

@@ -1,5 +1,6 @@
 """The variants of the forward kernel, and its launch."""
 
+from dataclasses import replace
 from itertools import product
 
 from torch import Tensor
@@ -7,6 +8,8 @@ from torch import Tensor
 from attnkit.backends.common.captured import pack_captured
 from attnkit.backends.cuda.arguments import (
     HEAD_SCALES,
+    NO_MAP,
+    mask_map,
     pack_head_scales,
     pack_mask,
     pack_rows,
@@ -42,7 +45,11 @@ from attnkit.runtime.parameters import Pointer, pointer
 # What a thread has for tiles by `block_m`, once addresses and the softmax have had their share.
 _TILE_REGISTERS = {128: 204, 192: 132, 64: 204}
 _FEATURE_REGISTERS = {"dropout": 16, "float_mask": 12, "score_mod": 12}
+_PER_HEAD_FEATURES = ("mask_mod", "score_mod", "alibi", "dropout", "scales")
 _BARRIER_BYTES = 1024
+_SHORT_STEP, _MOST_STAGES = 64, 5
+"""Two stages of so few keys are used up before a bias, or the next packed sequence, has arrived.
+In other calls a third stage gains nothing, and slows short sequences down."""
 
 
 def _dims(problem: Problem) -> tuple[int, int]:
@@ -79,19 +86,32 @@ def tiling_of(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> T
         return forward_tiling(problem, block_m, block_n, prefetch)
     if _spare_registers(problem, block_m, block_n) < 0:
         return None
-    head_dim, width = _dims(problem)[0], _result_width(problem)
-    stages = 2 if prefetch else 1  # A third slows short sequences down, and speeds nothing up.
-    size = tile_bytes(block_m, head_dim) + stages * tile_bytes(block_n, head_dim, width)
-    for blocks, room in rooms(problem, block_m // GROUP_ROWS, width):
-        if size + _BARRIER_BYTES <= room:
-            return Tiling(
-                own=block_m,
-                streamed=block_n,
-                stages=stages,
-                shared_bytes=size + _BARRIER_BYTES,
-                blocks_per_unit=blocks,
-            )
-    return None
+    (head_dim, value_dim), width = _dims(problem), _result_width(problem)
+    stages, stage = 2 if prefetch else 1, tile_bytes(block_n, head_dim, width)
+    size = tile_bytes(block_m, head_dim) + stages * stage + _BARRIER_BYTES
+    units = rooms(problem, block_m // GROUP_ROWS, width)
+    blocks, room = next((unit for unit in units if size <= unit[1]), (0, 0))
+    if not blocks:
+        return None
+    # The room that is left goes to a bias, to the output, and to more stages, in that order.
+    has_bias = "float_mask" in problem.features and "padding_mask" not in problem.features
+    bias, output = tile_bytes(block_m, block_n), tile_bytes(block_m, value_dim)
+    if stages_mask := has_bias and size + stages * bias <= room:
+        size, stage = size + stages * bias, stage + bias
+    stages_output = size + output <= room
+    size += output * stages_output
+    more = 0
+    if prefetch and block_n <= _SHORT_STEP and (stages_mask or "varlen" in problem.features):
+        more = min((room - size) // stage, _MOST_STAGES - stages)
+    return Tiling(
+        own=block_m,
+        streamed=block_n,
+        stages=stages + more,
+        shared_bytes=size + more * stage,
+        blocks_per_unit=blocks,
+        stages_mask=stages_mask,
+        stages_output=stages_output,
+    )
 
 
 def _mma_variants(problem: Problem) -> list[Knobs]:
@@ -103,6 +123,16 @@ def _mma_variants(problem: Problem) -> list[Knobs]:
     ]
 
 
+def _may_group(problem: Problem, block_m: int) -> bool:
+    """Whether a block's warpgroups can take the same rows of query heads that share their keys.
+
+    That pays for short packed sequences, whose loads of K and V outlast their matmuls.
+    """
+    fills_blocks = problem.heads // problem.kv_heads % (block_m // GROUP_ROWS) == 0
+    is_plain = problem.features.isdisjoint(_PER_HEAD_FEATURES) and not is_fp8(problem.dtype)
+    return "varlen" in problem.features and block_m > GROUP_ROWS and fills_blocks and is_plain
+
+
 def variants(problem: Problem) -> list[Knobs]:
     if not on_hopper(problem):
         return _mma_variants(problem)
@@ -112,7 +142,7 @@ def variants(problem: Problem) -> list[Knobs]:
         {"block_m": block_m, "block_n": block_n, "prefetch": prefetch, "schedule": schedule}
         for prefetch, block_m, block_n in product((True, False), _TILE_REGISTERS, widths)
         if tiling_of(problem, block_m, block_n, prefetch)
-        for schedule in SCHEDULES
+        for schedule in (*SCHEDULES, *["grouped"] * _may_group(problem, block_m))
     ]
 
 
@@ -129,8 +159,9 @@ def _hopper_registers(problem: Problem, block_m: int, block_n: int) -> dict[str,
     # The loads of a float mask or a score function take whatever registers are free.
     loads = not _crowding_features(problem).isdisjoint(("float_mask", "score_mod"))
     holds_queries = spare >= head_dim // 4 and not loads
+    has_bias = "float_mask" in problem.features and "dropout" not in problem.features
     return {
-        "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 else 24,
+        "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 or has_bias else 24,
         "query_in_registers": holds_queries,
     }
 
@@ -145,6 +176,8 @@ class Forward(PreparingKernel):
         tiling = tiling_of(problem, block_m, block_n, bool(knobs["prefetch"]))
         if tiling is None:
             raise KernelError(f"cuda has no forward variant {dict(knobs)}")
+        if knobs["schedule"] == "grouped":
+            tiling = replace(tiling, own=GROUP_ROWS, heads=block_m // GROUP_ROWS)
         _, self._slice_width = dims = _dims(problem)
         self._pass = Pass(
             problem,
@@ -157,6 +190,7 @@ class Forward(PreparingKernel):
                 "sinks": "sinks" in problem.features,
                 "scales": "scales" in problem.features,
                 "ones": _has_ones(problem),
+                "own_heads": tiling.heads,
             },
             widths=(_result_width(problem), GROUP_ROWS),
             structs=(HEAD_SCALES,),
@@ -171,7 +205,7 @@ class Forward(PreparingKernel):
         run, q, k, v = self._pass, call.q, call.k, call.v
         out = steps.allocate(call.new_output())
         lse = steps.allocate(call.new_lse()) if call.needs_lse else None
-        schedule = run.schedule(gpu_at(steps.device), call, q.shape[1])
+        schedule = run.schedule(gpu_at(steps.device), call, q.shape[1] // run.tiling.heads)
         counter: Pointer = 0
         if schedule.counted:
             counter = steps.scratch(4) if run.scans(call) else cleared(steps, 1)
@@ -182,6 +216,7 @@ class Forward(PreparingKernel):
         key_norms: Pointer = 0
         if self._fp8:
             (v, key_norms), q, k = self._fp8(steps, k, v), in_pairs(q), in_pairs(k)
+        bias = mask_map(steps, call, run.tiling.own) if run.tiling.stages_mask else None
         slices = [(v, out)]
         if v.shape[3] > self._slice_width:
             slices = [*zip(*(x.split(self._slice_width, 3) for x in (v, out)), strict=True)]
@@ -196,13 +231,14 @@ class Forward(PreparingKernel):
                 schedule.pack(cleared(steps, 1) if index and schedule.counted else counter),
                 pack_scoring(steps, call),
                 pack_head_scales(steps, call),
-                pack_mask(steps, call.mask, call.mask_scale),
+                pack_mask(steps, call.mask, call.mask_scale, staged=bias is not None),
                 mask_tiles,
                 pack_captured(steps, call.functions, faults),
                 pack_rows(steps, columns),
                 pointer(steps.pointer(lse)),
                 pointer(key_norms),
                 pointer(steps.pointer(faults)),
+                *(bias or NO_MAP, run.output_map(steps, columns)) * run.on_hopper,
                 overlap=self._fp8 is not None and index == 0,
             )
         return out, lse

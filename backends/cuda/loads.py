@@ -4,12 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling
+from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling, on_hopper
+from attnkit.dispatch.problem import Problem
 
 _DEALT_WAVES = 6
 """Over more waves than this, uneven tiles even out."""
 _TILE_STEPS, _SUM_STEPS = 2, 4
 """What it costs to start and store a tile, or to read it back; and to launch the shares' sums."""
+_MOST_DRIFTING_HEADS, _LEAST_DRIFTING_ROWS = 5, 1024
+"""Causal tiles differ in length, so with each query head their blocks drift further apart. Beyond
+these limits they no longer find each other's Q, dO and sums of dQ in the L2 cache."""
+_DRIFTING_TAIL = 0.2
+"""The share of its longest tile by which such a pass outlasts an even split."""
 _OVERLAP_TILE_COST = 1024
 """A tile's start and end, where a step costs its rows times its matmuls."""
 _LOST_GAPS = 0.7
@@ -80,18 +86,31 @@ def _dealt(block: int, blocks: int, waves: int) -> list[int]:
     return [wave * blocks + (blocks - 1 - block if wave % 2 else block) for wave in range(waves)]
 
 
-def group_shares(group: int, rows: float, waves: float, uneven: bool, passes: int = 1) -> int:
+def drifts(problem: Problem, fused: bool) -> bool:
+    """Whether `_MOST_DRIFTING_HEADS` applies, which was measured on a Hopper."""
+    is_triangular = "causal" in problem.features and "window" not in problem.features
+    return fused and is_triangular and problem.head_dim > 64 and on_hopper(problem)
+
+
+def group_shares(
+    group: int, rows: float, waves: float, uneven: bool, passes: int = 1, drifting: bool = False
+) -> int:
     """Into how many shares to cut each group of query heads, so that the backward ends soonest.
 
     Uncut, its tiles of keys would make `waves` waves, and each would see up to `rows` rows a head.
     That many `passes` overlap, and fill each other's gaps.
     """
+    least = -(-group // _MOST_DRIFTING_HEADS) if drifting and rows >= _LEAST_DRIFTING_ROWS else 1
 
     def steps(shares: int) -> float:
-        longest = group // shares * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
+        longest = -(-group // shares) * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
         # Uneven tiles leave no gaps, and average just over half of the longest.
         rounds = waves * shares * passes * (0.6 if uneven else 1)
         busy = longest * (max(rounds, 1) if uneven or passes > 1 else math.ceil(rounds))
+        if least > 1:
+            mean = group / shares * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
+            busy = max(mean * rounds, longest) + _DRIFTING_TAIL * longest
         return busy + (shares > 1) * (_SUM_STEPS + _TILE_STEPS * waves * shares)
 
-    return min((shares for shares in range(1, group + 1) if group % shares == 0), key=steps)
+    divisors = (shares for shares in range(least, group + 1) if group % shares == 0)
+    return min((least, *divisors), key=steps)

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnkit.backends.common.captured import captured_struct
 from attnkit.backends.cuda.arguments import (
     MASK_TILES,
+    NO_MAP,
     SCHEDULE,
     SOURCE,
     STRUCTS,
@@ -33,6 +34,7 @@ GROUP_ROWS = 64
 GROUP_THREADS = 128
 CHUNK = 64
 SCHEDULES = ("tiles", "paired")
+_WARP_ROWS = 16
 _WIDEST_RESULT = 256
 _LEAST_SECTION_WAVES = 2
 _MOST_UNSCANNED_KEYS = 128
@@ -95,6 +97,12 @@ class Tiling:
     shared_bytes: int = 0
     blocks_per_unit: int = 1
     owns_keys: bool = False
+    heads: int = 1
+    """How many query heads share each tile of keys. The block keeps `own` rows of each."""
+    stages_mask: bool = False
+    """Whether each stage has room for a tile of a 16-bit bias."""
+    stages_output: bool = False
+    """Whether results leave through shared memory and the copy engine."""
     tiles_per_warp: int = 1
     """In how many groups of 64 own rows each warp of an `mma.sync` kernel has 16."""
     holds_rows: bool = False
@@ -147,9 +155,9 @@ class Pass:
         self._padding = "padding_mask" in features and "float_mask" not in features
         self._ragged = not features.isdisjoint(("causal", "window", "varlen"))
         self._streamed_row_bytes = 2 * (head_dim + value_dim)
-        self._hopper = on_hopper(problem)
-        self.threads = (tiling.own // GROUP_ROWS + 1) * GROUP_THREADS
-        if not self._hopper:
+        self.on_hopper = on_hopper(problem)
+        self.threads = (tiling.own * tiling.heads // GROUP_ROWS + 1) * GROUP_THREADS
+        if not self.on_hopper:
             self.threads, structs = tiling.mma_threads, (*structs, SOURCE)
             constants = {
                 **constants,
@@ -160,7 +168,7 @@ class Pass:
                 "value_width": problem.value_dim,
             }
         program = Program(
-            path=f"cuda/{'' if self._hopper else 'mma/'}{problem.op}.cu",
+            path=f"cuda/{'' if self.on_hopper else 'mma/'}{problem.op}.cu",
             target=target_of(problem.device),
             dtype="bfloat16" if is_fp8(problem.dtype) else problem.dtype,
             formats={"dotted": problem.dtype},
@@ -178,12 +186,14 @@ class Pass:
                 "scale_first": scales_first,
                 "mask": has_mask(problem),
                 "padding": self._padding,
+                "staged_mask": tiling.stages_mask,
+                "staged_output": tiling.stages_output,
                 **{f: f in features for f in ("softcap", "alibi", "float_mask", "dropout")},
                 **constants,
             },
-            if_it_spills={} if self._hopper else {"crowded": True},
+            if_it_spills={} if self.on_hopper else {"crowded": True},
             hook=cpp.source(problem.program),
-            matmul_widths=(tiling.streamed, *widths) if self._hopper else (),
+            matmul_widths=(tiling.streamed, *widths) if self.on_hopper else (),
             structs=(*STRUCTS, captured_struct(problem.program), *structs),
         )
         self.function = Function(program, f"attnkit_{problem.op}", tiling.shared_bytes)
@@ -200,15 +210,19 @@ class Pass:
 
     def input(self, steps: Recorder, tensor: Tensor, rows: int) -> Parameter | TensorMap:
         """The parameter through which the kernel loads tiles of so many rows."""
-        if self._hopper:
+        if self.on_hopper:
             return tensor_map(steps, tensor, rows, self.packed)
         return pack_source(steps, tensor)
 
     def key_inputs(self, steps: Recorder, k: Tensor, v: Tensor) -> Sequence[Parameter | TensorMap]:
         """Those of a forward pass's k and v, which follow `Recorder.keys`."""
-        if self._hopper:
+        if self.on_hopper:
             return key_maps(steps, k, v, self.tiling.streamed, self.packed)
         return pack_key_sources(steps, k, v)
+
+    def output_map(self, steps: Recorder, result: Tensor) -> Parameter | TensorMap:
+        """The parameter through which the warps of a Hopper store their rows of a result."""
+        return self.input(steps, result, _WARP_ROWS) if self.tiling.stages_output else NO_MAP
 
     def scans(self, call: ForwardCall) -> bool:
         keys = call.k.shape[2]
@@ -246,8 +260,8 @@ class Pass:
             section = _section(all_heads, tiles, sharing, gpu.l2_bytes // streamed_bytes, resident)
             # Dealing sorted tiles back and forth balances them as well, and needs no memset.
             counted = section < all_heads or self.packed or self.scans(call)
-        fields = all_heads, tiles, section, heads, self._paired
-        if not self._hopper:
+        fields = all_heads, tiles, section, heads, self._paired, heads // kv_heads
+        if not self.on_hopper:
             return Schedule(count, False, fields)
         return Schedule(min(count, resident), counted, fields)
 

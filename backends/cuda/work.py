@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attnkit.backends.cuda import forward
 from attnkit.backends.cuda.backward_passes import PassShape, pass_shapes
-from attnkit.backends.cuda.loads import Load, group_shares, load_of, overlapped
+from attnkit.backends.cuda.loads import Load, drifts, group_shares, load_of, overlapped
 from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling, is_fp8
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
@@ -101,11 +101,13 @@ def _backward_work(passes: list[PassShape], paired: bool, p: Problem) -> Work:
     causal, group, units = "causal" in p.features, p.heads // p.kv_heads, p.device.units
     keys = passes[0].tiling
     waves = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own) / units / keys.blocks_per_unit
-    shares = group_shares(group, p.q_len, waves, causal, len(passes))
+    shares = group_shares(group, p.q_len, waves, causal, len(passes), drifts(p, passes[0].fused))
 
     def load(tiling: Tiling) -> Load:
-        heads = group // shares if tiling.owns_keys else 1
-        all_heads, lengths = p.batch * p.heads // heads, (p.q_len, p.kv_len)
+        heads, per_batch = (
+            (group / shares, p.kv_heads * shares) if tiling.owns_keys else (1, p.heads)
+        )
+        all_heads, lengths = p.batch * per_batch, (p.q_len, p.kv_len)
         one = load_of(tiling, all_heads, lengths, units, causal=causal, paired=paired)
         return one._replace(steps=one.steps * heads, beside=one.beside * heads)
 

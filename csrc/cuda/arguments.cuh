@@ -18,6 +18,7 @@ struct Schedule {
   int *counter; // starts at 0. Without one, tiles are dealt to the blocks back and forth
   TileOrder order;
   int heads_per_batch, paired;
+  int shares; // of each group of query heads, in a pass that owns keys
 };
 
 struct Scoring {
@@ -73,6 +74,7 @@ struct Mask {
   i64 batch_stride, head_stride, row_stride, key_stride;
   MaskType type;
   int has_pairs; // whether keys 2i and 2i + 1 are neighbours in memory, and aligned as one
+  int is_staged; // whether the copy engine brings its tiles to shared memory, beside the keys
 
   DEVICE i64 index(int batch, int head, int row, int key) const {
     return batch * batch_stride + head * head_stride + row * row_stride + key * key_stride;
@@ -128,12 +130,13 @@ struct alignas(16) RowPair {
   float delta[2]; // sum(out * d_out) - d_lse
 };
 
-// The float32 sums of a mask's gradient, and the gradient itself if its type is another.
+// The float32 sums of a mask's gradient, and the gradient itself unless they are it.
 struct MaskGradient {
   float *sums;
   void *rounded;
   i64 count;
   MaskType type;
+  int copies; // of the sums, one after another
 };
 
 // Scratch of the backward pass. Each sequence's rows start at a multiple of `granule`.
@@ -144,8 +147,10 @@ struct RowScratch {
   int *bad_offsets; // whether a packed call has any
   int *counters;    // a `Schedule::counter` for each launch
   int rows_per_head, granule;
+  // Blocks spread their atomic adds to a small mask's gradient over copies this far apart, or 0.
+  int mask_copy_stride;
 
-  static constexpr int kCounters = 8;
+  static constexpr int kCounters = 8, kMaskCopies = 32;
 };
 
 } // namespace attnkit

@@ -2,6 +2,7 @@
 // and up to two warpgroups that compute 64 rows each.
 #include "cuda/backward_tile.cuh"
 #include "cuda/query_gradient.cuh"
+#include "cuda/staged_store.cuh"
 
 namespace attnkit {
 
@@ -39,19 +40,18 @@ public:
   DEVICE Producer(const Arguments &arguments, Shared &shared) : in_(arguments), shared_(shared) {}
 
   DEVICE void run() {
-    // A block that owns keys serves several query heads: a whole group, or a share of one.
-    const int heads = u32(in_.shape.heads) / in_.schedule.heads_per_batch;
     for_each_work(in_.shape, in_.schedule, [&](Work &found) {
       if (Config::kRemainders && !has_marked_rows(found, in_.shape, in_.scratch))
         return;
-      const int first_head = found.head * heads, kv_head = u32(first_head) / in_.shape.group;
+      const auto [first_head, end_head] = found.query_heads(in_.shape, in_.schedule);
+      const int kv_head = u32(first_head) / in_.shape.group;
 #pragma unroll 1
-      for (int head = first_head; head < first_head + heads; ++head)
+      for (int head = first_head; head < end_head; ++head)
         found.steps += Steps(found, in_.mask_tiles, head).count();
       const Work &work = shared_.queue.push(work_at_, found);
       bool resident = false;
 #pragma unroll 1
-      for (int head = first_head; head < first_head + heads; ++head)
+      for (int head = first_head; head < end_head; ++head)
         Steps(work, in_.mask_tiles, head).for_each([&](const Step &step) {
           load_streamed(work, kv_head, step);
           if (!resident)
@@ -113,9 +113,15 @@ private:
 };
 
 class Consumer : BackwardTile {
+  // These options leave no registers to keep the addresses of dS in from step to step.
+  static constexpr bool kFresh =
+      Config::kInTurn || Config::kDropout || Config::kSoftcap || Config::kExtraGradients;
+
 public:
-  DEVICE Consumer(const Arguments &arguments, Shared &shared, int group)
-      : BackwardTile(arguments, group), shared_(shared),
+  DEVICE Consumer(const Arguments &arguments, const TensorMap &d_key_map,
+                  const TensorMap &d_value_map, Shared &shared, int group)
+      : BackwardTile(arguments, group), d_key_map_(d_key_map), d_value_map_(d_value_map),
+        shared_(shared),
         fused_(shared.fused_room(), shared.fused_pipeline, shared.own_head, group) {}
 
   DEVICE void run() {
@@ -123,7 +129,12 @@ public:
       clear();
       if (steps > 0)
         accumulate(work, steps);
-      store_gradients(work);
+      if constexpr (Config::kStagedOutput) {
+        stage(work, d_head_, in_.scale, d_key_map_);
+        stage(work, d_value_, in_.scoring.keep_factor, d_value_map_);
+      } else {
+        store_gradients(work);
+      }
     });
     fused_.drain();
   }
@@ -152,43 +163,59 @@ private:
   // With kPreviousQuery, also finishes the fused dQ of the step before.
   template <bool kPreviousQuery> DEVICE void step(const Work &work) {
     constexpr bool kScore = Config::kScoreGradient, kValue = Config::kValueGradient;
+    // With kInTurn the registers cannot hold S and dP at once, so dP waits until P is rounded.
+    constexpr bool kEarlyDp = kScore && !Config::kInTurn, kLateValue = kValue && !Config::kInTurn;
     const auto &head = shared_.head[at_.stage()];
     const auto &value = shared_.value[at_.stage()];
     ScoreTile scores, d_scores;
     StepTerms terms;
+    const auto start_d_scores = [&] {
+      start_matmul<Element, false>(d_scores, own_rows(shared_.own_value()), k_major(value));
+    };
+    const auto start_d_value = [&] {
+      start_matmul<Element, true>(d_value_, terms.weights, sliced_rows(value, d_value_));
+    };
 
     shared_.pipeline.wait(at_);
     start_matmul<Element, false>(scores, own_rows(shared_.own_head), k_major(head));
-    if constexpr (kScore)
-      start_matmul<Element, false>(d_scores, own_rows(shared_.own_value()), k_major(value));
+    if constexpr (kEarlyDp)
+      start_d_scores();
 
     TileScores tile(in_.scoring, in_.mask, in_.mask_tiles, in_.captured, work,
                     shared_.steps[at_.stage()], group_);
     const bool has_large_lse = read_row_terms(shared_.rows[at_.stage()]);
     const auto lse = [&] { return first_lse(work, shared_.steps[at_.stage()].head); };
-    finish_matmuls<kScore>(scores);
+    finish_matmuls<kEarlyDp>(scores);
     weigh(tile, has_large_lse, lse, scores, terms);
-    if constexpr (kScore)
-      finish_matmuls<0>(d_scores);
-    differentiate(tile, has_large_lse, lse, scores, d_scores, terms);
+    if constexpr (Config::kInTurn) {
+      terms.weights.round_from(scores);
+      start_d_scores();
+      start_d_value();
+      finish_matmuls<0>(d_scores, d_value_);
+      differentiate_by_weights(tile, d_scores, terms);
+    } else {
+      if constexpr (kScore)
+        finish_matmuls<0>(d_scores);
+      differentiate(tile, has_large_lse, lse, scores, d_scores, terms);
+    }
     if constexpr (kSumsRows)
       return release_stage();
-    // These options leave no registers to keep the addresses in from step to step.
-    constexpr bool kFresh = Config::kDropout || Config::kSoftcap || Config::kExtraGradients;
     if constexpr (Config::kFused)
       fused_.publish(terms.d_scores, kFresh ? fresh_lane_index() : lane_index());
 
     SumBlock partial;
     if constexpr (kPreviousQuery)
       fused_.wait();
+    turns_.take();
     if constexpr (kPreviousQuery)
       fused_.start(partial);
-    if constexpr (kValue)
-      start_matmul<Element, true>(d_value_, terms.weights, sliced_rows(value, d_value_));
+    if constexpr (kLateValue)
+      start_d_value();
     if constexpr (kScore)
       start_matmul<Element, true>(d_head_, terms.d_scores, sliced_rows(head, d_head_));
+    turns_.pass();
     if constexpr (kPreviousQuery)
-      fused_.finish<kScore + kValue>(partial, in_.scratch.d_query, previous_row_);
+      fused_.finish<kScore + kLateValue>(partial, in_.scratch.d_query, previous_row_);
     if constexpr (Config::kFused) {
       const Step &step = shared_.steps[at_.stage()];
       previous_row_ = work.scratch_row(in_.shape, in_.scratch, step.head) + step.first;
@@ -199,6 +226,18 @@ private:
     if constexpr (kValue)
       d_value_.pin();
     release_stage();
+  }
+
+  // Stores dK or dV through the room in which the warp stages its sums of dQ.
+  template <int kColumns>
+  DEVICE void stage(const Work &work, Accumulator<kColumns> &sums, float factor,
+                    const TensorMap &map) {
+    static_assert(!Config::kStagedOutput ||
+                  sizeof(WarpRows<kColumns>) <= kWarpSumVectors * sizeof(float4));
+    sums.scale_rows({factor, factor});
+    start_staged_store<Element>(*reinterpret_cast<WarpRows<kColumns> *>(fused_.warp_room()), sums,
+                                map, work.batch, work.head, work.k_start, work.band.kv_len,
+                                work.first + group_ * kGroupRows);
   }
 
   DEVICE void release_stage() {
@@ -212,8 +251,12 @@ private:
   template <class Tile, class Sums> DEVICE auto sliced_rows(const Tile &tile, Sums &sums) const {
     return mn_major(tile, u32(first_column<Tile::kColumns>(sums)) / kChunk);
   }
+  const TensorMap &d_key_map_, &d_value_map_;
   Shared &shared_;
   FusedGradient fused_;
+  // Taking turns at the gradients' matmuls pays only in the plain fused pass of head dim 128.
+  static constexpr bool kTakesTurns = Config::kFused && Config::kHeadDim == 128 && !kFresh;
+  const Turns<kTakesTurns ? kGroups : 1> turns_{group_};
   i64 previous_row_;
   Cursor<1> own_at_;
   Cursor<kStages> at_;
@@ -225,7 +268,8 @@ __launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void at
     PARAMETER TensorMap streamed_value, PARAMETER Shape shape, PARAMETER Schedule schedule,
     PARAMETER Scoring scoring, PARAMETER Mask mask, PARAMETER Mask d_mask,
     PARAMETER MaskTiles mask_tiles, PARAMETER Captured captured, PARAMETER RowScratch scratch,
-    PARAMETER Rows d_head, PARAMETER Rows d_value, float scale, int slice) {
+    PARAMETER Rows d_head, PARAMETER Rows d_value, float scale, int slice,
+    PARAMETER TensorMap d_key_map, PARAMETER TensorMap d_value_map) {
   const Arguments arguments{own_head, own_value, streamed_head, streamed_value, shape,    schedule,
                             scoring,  mask,      d_mask,        mask_tiles,     captured, scratch,
                             d_head,   d_value,   scale,         slice};
@@ -243,7 +287,7 @@ __launch_bounds__((kGroups + 1) * kGroupThreads, Config::kBlocksPerUnit) void at
   }
   specialise_warps<Registers<kGroups, Config::kProducerRegisters, Config::kBlocksPerUnit>>(
       [&] { Producer(arguments, shared).run(); },
-      [&](int group) { Consumer(arguments, shared, group).run(); });
+      [&](int group) { Consumer(arguments, d_key_map, d_value_map, shared, group).run(); });
 }
 
 } // namespace attnkit

@@ -21,17 +21,21 @@ DEVICE bool locate_granule(const Shape &shape, const RowScratch &scratch, Work &
          locate(shape, batch, blockIdx.x % heads, granule % granules, scratch.granule, work);
 }
 
-template <class Visit> DEVICE void for_each_entry(const MaskGradient &gradient, Visit visit) {
-  for (i64 index = blockIdx.x * i64(blockDim.x) + threadIdx.x; index < gradient.count;
+template <class Visit> DEVICE void for_each_entry(i64 count, Visit visit) {
+  for (i64 index = blockIdx.x * i64(blockDim.x) + threadIdx.x; index < count;
        index += gridDim.x * i64(blockDim.x))
     visit(index);
 }
 
 DEVICE void round_mask_gradient(const MaskGradient &gradient) {
-  for_each_entry(gradient, [&](i64 index) {
-    const float sum = gradient.sums[index];
+  for_each_entry(gradient.count, [&](i64 index) {
+    float sum = 0.0f;
+    for (int copy = 0; copy < gradient.copies; ++copy)
+      sum += gradient.sums[copy * gradient.count + index];
     if (gradient.type == MaskType::kFloat64)
       static_cast<double *>(gradient.rounded)[index] = sum;
+    else if (gradient.type == MaskType::kFloat32)
+      static_cast<float *>(gradient.rounded)[index] = sum;
     else
       static_cast<u16 *>(gradient.rounded)[index] =
           gradient.type == MaskType::kFloat16 ? Float16::pack(sum, sum) : BFloat16::pack(sum, sum);
@@ -50,7 +54,7 @@ DEVICE float dot(uint4 a, uint4 b) {
 extern "C" __global__ __launch_bounds__(kMostThreads, kLeastBlocks) void attnkit_backward_prepare(
     Shape shape, RowScratch scratch, Rows out, Rows d_out, const float *d_lse,
     MaskGradient d_mask) {
-  for_each_entry(d_mask, [&](i64 index) { d_mask.sums[index] = 0.0f; });
+  for_each_entry(d_mask.count * d_mask.copies, [&](i64 index) { d_mask.sums[index] = 0.0f; });
   if (blockIdx.x == 0 && threadIdx.x < RowScratch::kCounters)
     scratch.counters[threadIdx.x] = 0;
   if (Config::kPacked && blockIdx.x == 0) {

@@ -107,7 +107,7 @@ public:
       if constexpr (Config::kDeltas)
         return add_up_rows(d_scores);
       if (!Hook::kScore && adds_extra_gradients)
-        add_mask_gradient(tile, in_.d_mask, d_scores);
+        add_mask_gradient(tile, in_.d_mask, in_.scratch, d_scores);
       if constexpr (Hook::kScore && Config::kExtraGradients)
         d_changed = d_scores;
       if constexpr ((Config::kSoftcap || Hook::kHasSlope) && !kSlopeFirst)

@@ -56,10 +56,19 @@ public:
     tile.drop(weights);
   }
 
-  DEVICE void store(const Work &work, int group, Softmax &softmax, Output &out) const {
+  DEVICE void store(const Work &work, int head, int group, Softmax &softmax, Output &out) const {
+    finish(work, head, group, softmax, out, [&](int half, int row, float factor) {
+      u16 *to = in_.out.at(work.tensor_batch(), head, work.q_start + row);
+      store_row<Config::Element>(out, half, factor, to, row < work.band.q_len ? in_.out.width : 0);
+    });
+  }
+
+  // Stores the LSE, and calls `visit(half, row, factor)` with what normalises each row of `out`.
+  template <class Visit>
+  DEVICE void finish(const Work &work, int head, int group, Softmax &softmax, Output &out,
+                     Visit visit) const {
     const bool has_sink = Config::kSinks && work.in_sequence(in_.shape);
-    const float sink = has_sink ? in_.scoring.sinks[work.head] : -infinity();
-    const int batch = work.tensor_batch(), head = work.head;
+    const float sink = has_sink ? in_.scoring.sinks[head] : -infinity();
     const float to_score =
         in_.scoring.scale.to_score<Config::kScaleFirst || kDefersAlibi>() * folded_scales();
     float gain = Config::kDropout ? in_.scoring.keep_factor : 1.0f;
@@ -70,11 +79,8 @@ public:
       const RowResult result = Config::kSinks ? softmax.finish(half, to_score, total, sink)
                                               : softmax.finish(half, to_score, total);
       const int row = work.first + group * kGroupRows + thread_row(half);
-      const int token = work.q_start + row;
-      const bool present = row < work.band.q_len;
-      store_row<Config::Element>(out, half, result.factor * gain, in_.out.at(batch, head, token),
-                                 present ? in_.out.width : 0);
-      if (in_.lse && present && threadIdx.x % 4 == 0)
+      visit(half, row, result.factor * gain);
+      if (in_.lse && row < work.band.q_len && threadIdx.x % 4 == 0)
         in_.lse[work.lse_row(in_.shape, head) + row] = result.lse();
     }
   }

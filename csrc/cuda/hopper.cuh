@@ -60,7 +60,14 @@ struct alignas(64) TensorMap {
                  "r"(batch)
                  : "memory");
   }
+  DEVICE void store(const void *source, int channel, int row, int head, int batch) const {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group "
+                 "[%0, {%2, %3, %4, %5}], [%1];" ::"l"(this),
+                 "r"(shared_address(source)), "r"(channel), "r"(row), "r"(head), "r"(batch)
+                 : "memory");
+  }
 };
+DEVICE void commit_bulk_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 DEVICE void bulk_load(void *destination, const void *source, int bytes, Barrier &done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "

@@ -33,6 +33,13 @@ template <int kStages> struct Pipeline {
   DEVICE void release(Cursor<kStages> at) { empty[at.stage()].arrive(); }
 };
 
+// Waits until the copy engine has read all that this warp has staged for it in shared memory.
+DEVICE void finish_staged_stores() {
+  if (elect_one())
+    wait_until_bulk_sources_are_read();
+  __syncwarp();
+}
+
 // Two deep, so that the producer prepares a tile while the consumers finish the last. A
 // `Work` starts with its number of `steps`.
 template <class Work> struct WorkQueue {

@@ -178,15 +178,23 @@ private:
   bool first_keys_;
 };
 
-// Starts copying rows from `first` on of a sequence. Rows past its end arrive as zeros: a packed
-// tensor's map has a row axis one tile long and steps by tokens on its batch axis, so the box can
-// be slid until the next sequence's rows fall outside the map.
+// The coordinates on a map's row and batch axes of a box of `rows`, from `first` on in a sequence.
+// A packed tensor's map has a row axis one box long and steps by tokens on its batch axis, so the
+// box can be slid until the next sequence's rows fall outside the map.
+struct BoxPlace {
+  int row, outer;
+};
+DEVICE BoxPlace box_place(int rows, int batch, int start, int length, int first) {
+  const int present = lesser(length - first, rows);
+  return Config::kPacked ? BoxPlace{rows - present, start + first + present}
+                         : BoxPlace{first, batch};
+}
+
+// Starts copying rows from `first` on of a sequence. Rows past its end arrive as zeros.
 template <class Tile>
 DEVICE void load_tile(Tile &tile, const TensorMap &map, Barrier &done, int batch, int head,
                       int start, int length, int first) {
-  const int present = lesser(length - first, Tile::kRows);
-  const int row = Config::kPacked ? Tile::kRows - present : first;
-  const int outer = Config::kPacked ? start + first + present : batch;
+  const auto [row, outer] = box_place(Tile::kRows, batch, start, length, first);
   FOR_UNROLLED (chunk, Tile::kChunks)
     map.load(tile.chunks[chunk], done, chunk * kChunk, row, head, outer);
 }

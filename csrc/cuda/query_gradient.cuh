@@ -44,24 +44,31 @@ public:
   template <int kPending> DEVICE void finish(SumBlock &partial, float4 *sums, i64 row) {
     finish_matmuls<kPending>(partial);
     FOR_UNROLLED (round, kRounds) {
-      if (round > 0) {
+      // A block that is left over goes to the two warpgroups in turn.
+      const bool is_left_over = (round + 1) * kGroups > kBlocks;
+      const bool takes_it = !is_left_over || group_ == read_at_.stage();
+      if (round > 0 && takes_it) {
         start(partial, round);
         finish_matmuls<0>(partial);
       }
       if (round == kRounds - 1)
         pipeline_.release(read_at_);
-      const int block = round * kGroups + group_;
-      if (kBlocks % kGroups == 0 || block < kBlocks)
+      const int block = is_left_over ? kBlocks - 1 : round * kGroups + group_;
+      if (takes_it)
         add(partial, warp_sums(sums, u64(row) / kGroupRows * KeyTile::kChunks + block));
     }
     read_at_.advance();
   }
 
+  // With kStaged.
+  DEVICE float4 *warp_room() const {
+    return reinterpret_cast<float4 *>(d_scores_ + 2) + (threadIdx.x / 32 - 4) * kWarpSumVectors;
+  }
+
   // Shared memory must outlive the copies that read it.
   DEVICE void drain() const {
-    if (kStaged && elect_one())
-      wait_until_bulk_sources_are_read();
-    __syncwarp();
+    if constexpr (kStaged)
+      finish_staged_stores();
   }
 
 private:
@@ -74,8 +81,7 @@ private:
       return float4{x[0], x[1], x[2], x[3]};
     };
     if constexpr (kStaged) {
-      float4 *staged =
-          reinterpret_cast<float4 *>(d_scores_ + 2) + (threadIdx.x / 32 - 4) * kWarpSumVectors;
+      float4 *staged = warp_room();
       drain();
       FOR_UNROLLED (i, kSumVectors)
         staged[32 * i + lane_index()] = vector(i);

@@ -102,10 +102,12 @@ DEVICE void centre_gradients(const TileScores &tile, const RowTerms &rows, float
   });
 }
 
-DEVICE void add_mask_gradient(const TileScores &tile, const Mask &d_mask, ScoreTile &d_scores) {
+DEVICE void add_mask_gradient(const TileScores &tile, const Mask &d_mask, const RowScratch &scratch,
+                              ScoreTile &d_scores) {
+  const int copy = blockIdx.x % RowScratch::kMaskCopies * scratch.mask_copy_stride;
   const float factor = tile.mask_scale();
   FOR_UNROLLED (half, 2)
-    tile.for_each_entry(d_mask, static_cast<float *>(d_mask.entries), half,
+    tile.for_each_entry(d_mask, static_cast<float *>(d_mask.entries) + copy, half,
                         [&](int slot, float *entry) {
                           if (tile.is_visible(half, slot))
                             atomicAdd(entry, factor * d_scores.at(half, slot));

@@ -11,6 +11,8 @@ namespace attnkit {
 
 using ScoreTile = Accumulator<Config::kStreamedRows>;
 using ScoreFragments = Fragments<Config::Element, Config::kStreamedRows>;
+// With Config::kStagedMask, a tile of a bias in the queries' dtype.
+using MaskTile = SharedTile<Config::kOwnRows, Config::kStreamedRows>;
 
 #define FOR_EACH_SCORE(half, slot)                                                                 \
   FOR_UNROLLED (slot, ScoreTile::kSlots)                                                           \
@@ -43,9 +45,10 @@ class TileScores {
 public:
   // Construct this while the dot products are still being computed: it loads from global memory.
   DEVICE TileScores(const Scoring &scoring, const Mask &mask, const MaskTiles &tiles,
-                    const Captured &captured, const Work &work, const Step &step, int group)
+                    const Captured &captured, const Work &work, const Step &step, int group,
+                    const MaskTile *staged = nullptr)
       : scoring_(scoring), mask_(mask), captured_(captured), work_(work), step_(step),
-        group_(group) {
+        group_(group), staged_(staged) {
     if constexpr (Config::kAlibi)
       slope_ = scoring.slopes[work.batch * i64(scoring.slope_batch_stride) +
                               step_.head * i64(scoring.slope_head_stride)];
@@ -118,8 +121,9 @@ public:
       FOR_UNROLLED (half, 2)
         visible_[half] &= band_slots(work_, own(half), step_.first);
     if (Config::kFloatMask && (step_.flags & kBiased))
-      add_mask(scores);
-    fill_outside(visible_, -infinity(), scores);
+      is_staged() ? add_staged(scores) : add_mask(scores);
+    if (!Config::kStagedMask || step_.flags != kBiased)
+      fill_outside(visible_, -infinity(), scores);
     if (__builtin_expect(is_special, false)) {
       if constexpr (kReports)
         report(scores, outside);
@@ -271,6 +275,18 @@ private:
       }
   }
 
+  DEVICE bool is_staged() const { return Config::kStagedMask && mask_.is_staged; }
+  // `ldmatrix` hands each thread the entries of its own slots. Hidden ones are overwritten next.
+  DEVICE void add_staged(ScoreTile &scores) const {
+    const float factor = mask_scale();
+    ScoreFragments entries;
+    entries.load(*staged_, group_ * kGroupRows, fresh_lane_index());
+    FOR_EACH_SCORE (half, slot) {
+      const float entry = Config::Element::widen(entries.at(half, slot / 2) >> slot % 2 * 16);
+      scores.at(half, slot) = fast_fma(factor, entry, scores.at(half, slot));
+    }
+  }
+
   // Loads go in batches, which all start before the first is used, as far as registers are free.
   DEVICE void add_mask(ScoreTile &scores) const {
     with_float_entries(mask_, [&]<class Entry>(const Entry *entries) {
@@ -326,6 +342,7 @@ private:
   const Work &work_;
   const Step step_;
   const int group_;
+  const MaskTile *staged_;
   float slope_;
   SlotBits visible_[2];
   Hashes hashes_;

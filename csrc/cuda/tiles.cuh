@@ -99,9 +99,9 @@ template <class Element, int kColumns> struct Fragments {
     FOR_UNROLLED (i, kColumns / 4)
       pairs[i / 4][i % 4] = Element::pack(from.values[2 * i], from.values[2 * i + 1]);
   }
-  template <class Tile> DEVICE void load(const Tile &tile, int first_row) {
+  template <class Tile> DEVICE void load(const Tile &tile, int first_row, u32 lane = lane_index()) {
     FOR_UNROLLED (step, kSteps)
-      load_matrices(pairs[step], address(tile, first_row, step));
+      load_matrices(pairs[step], address(tile, first_row, step, lane));
   }
   template <class Tile> DEVICE void store(Tile &tile, int first_row, int lane) const {
     FOR_UNROLLED (step, kSteps)

@@ -19,6 +19,15 @@ struct Work {
   DEVICE int own_start() const { return Config::kOwnsKeys ? k_start : q_start; }
   DEVICE int own_length() const { return Config::kOwnsKeys ? band.kv_len : band.q_len; }
 
+  // A block that owns keys serves several query heads: a whole group, or a share of one.
+  struct Heads {
+    int first, end;
+  };
+  DEVICE Heads query_heads(const Shape &shape, const Schedule &schedule) const {
+    const auto start = [&](u32 share) { return int(share * shape.group / schedule.shares); };
+    return Config::kOwnsKeys ? Heads{start(head), start(head + 1)} : Heads{head, head + 1};
+  }
+
   // Whether a mask function's scan keeps the bits of all its tiles: see `MaskTiles`.
   DEVICE bool owns_first_keys() const { return Config::kOwnsKeys && !Config::kPacked && !first; }
 

@@ -62,6 +62,12 @@ def test_query_heads_are_shared_out_only_where_units_would_idle():
     assert group_shares(2, 1024, waves=0.5, uneven=False, passes=3) == 1
 
 
+def test_a_long_causal_block_takes_few_query_heads():
+    found = [group_shares(n, 4096, waves=8, uneven=True, drifting=True) for n in (4, 5, 7, 8)]
+    assert found == [1, 1, 2, 2]
+    assert group_shares(8, 512, waves=8, uneven=True, drifting=True) == 1
+
+
 def test_passes_hide_each_other_only_where_they_leave_units_idle():
     def share(blocks, filled):
         return overlapped([(Load(1, 10, 0, filled, blocks), 256)] * 2, 132)

@@ -120,7 +120,7 @@ def test_empty_mask_tiles_are_never_loaded(simulator):
     ("line", "replacement", "error"),
     [
         ("shared_.k_pipeline.release(k_at_);", "", "deadlock"),
-        ("full.arrive_expecting(sizeof(shared_.k[0]));", "full.arrive();", None),
+        ("full.arrive_expecting(sizeof(values));", "full.arrive();", None),
         ("finish_matmuls<0>(out);", "finish_matmuls<1>(out);", None),
     ],
     ids=["no release", "no wait for a copy", "no wait for a matmul"],

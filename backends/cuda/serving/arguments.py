@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnkit.backends.common.scores import score_scale
 from attnkit.backends.common.streams import WholePages
-from attnkit.backends.cuda.arguments import head_table, head_table_fields, tensor_map
+from attnkit.backends.cuda.arguments import NO_MAP, head_table, head_table_fields, tensor_map
 from attnkit.dispatch.calls import OPEN
 from attnkit.dispatch.serving_calls import PagedCall
 from attnkit.functions.ranges import LONGEST
@@ -16,7 +16,6 @@ from attnkit.runtime.parameters import Parameter, Pointer, Struct, TensorMap
 
 BOX_KEYS = 16
 """`PageBoxes::kBoxKeys`."""
-_NO_MAP = Parameter(bytes(128))
 BATCH = Struct(
     "Batch",
     "q_offsets:P kv_starts:P kv_lengths:P prefix_ranges:P table:P faults:P table_stride:q size:i "
@@ -121,7 +120,7 @@ def pack_sources(steps: Recorder, call: PagedCall, q: Tensor, k: Tensor) -> Para
 def page_map(steps: Recorder, pool: Tensor | None) -> Parameter | TensorMap:
     """One of `PageBoxes`' maps. A pool without pages cannot have one, and is never read."""
     if pool is None or not len(pool):
-        return _NO_MAP
+        return NO_MAP
     return tensor_map(steps, pool.transpose(1, 2), BOX_KEYS, packed=False)
 
 

@@ -98,9 +98,8 @@ public:
   DEVICE void run() {
     FOR_UNROLLED (i, kTiles)
       tiles_[i].clear();
-    // A block that owns keys serves several query heads: a whole group, or a share of one.
-    const int heads = Config::kOwnsKeys ? u32(in_.shape.heads) / in_.schedule.heads_per_batch : 1;
-    StepWalk walk(work_, in_.mask_tiles, work_.head * heads, heads);
+    const auto [first_head, end_head] = work_.query_heads(in_.shape, in_.schedule);
+    StepWalk walk(work_, in_.mask_tiles, first_head, end_head);
     const Step first = walk.next();
     if (walk.is_real(first)) {
       accumulate(walk, first);

@@ -56,8 +56,8 @@ template <class Make> DEVICE auto per_tile(Make make) {
 // The steps of a run of query heads.
 class StepWalk {
 public:
-  DEVICE StepWalk(const Work &work, const MaskTiles &mask, int first_head, int heads)
-      : work_(work), mask_(mask), head_(first_head), end_(first_head + heads) {}
+  DEVICE StepWalk(const Work &work, const MaskTiles &mask, int first_head, int end_head)
+      : work_(work), mask_(mask), head_(first_head), end_(end_head) {}
 
   // After the last step it gives some that start past every sequence's end, so they load nothing.
   DEVICE Step next() {

@@ -31,12 +31,12 @@ public:
   DEVICE void run() {
     FOR_UNROLLED (i, kTiles)
       out_[i].clear();
-    StepWalk walk(work_, in_.mask_tiles, work_.head, 1);
+    StepWalk walk(work_, in_.mask_tiles, work_.head, work_.head + 1);
     const Step first = walk.next();
     if (walk.is_real(first))
       attend(walk, first);
     FOR_UNROLLED (i, kTiles)
-      rows_.store(work_, group_of(i), softmax_[i], out_[i]);
+      rows_.store(work_, work_.head, group_of(i), softmax_[i], out_[i]);
   }
 
 private:

@@ -35,31 +35,50 @@ struct alignas(8) Barrier {
 
 // simulator/__init__.py fills this in. Axes run from batch to channel.
 struct alignas(64) TensorMap {
-  const u8 *data;
+  u8 *data;
   i64 element_bytes, box_rows, shape[4], strides[4];
 
   void prefetch() const {}
   void load(void *destination, Barrier &done, int channel, int row, int head, int batch) const {
-    const u32 start = shared_address(destination), bytes = box_rows * 128;
-    if (start % 1024)
-      machine::fault("a swizzled box that is not aligned");
+    const u32 start = box_start(destination), bytes = box_rows * 128;
     __builtin_memset(machine::shared_at(start, bytes), 0xff, bytes);
     machine::defer(machine::kAnyTime, [=, *this, &done] {
-      for (u32 byte = 0; byte < bytes; byte += element_bytes) {
-        const i64 at[4] = {batch, head, row + i64(byte / 128),
-                           channel + byte % 128 / element_bytes};
-        bool inside = true;
-        i64 index = 0;
-        for (int axis = 0; axis < 4; ++axis)
-          inside &= at[axis] >= 0 && at[axis] < shape[axis], index += at[axis] * strides[axis];
-        u8 *element = machine::shared_memory + swizzled(start + byte) - machine::kSharedBase;
-        for (int i = 0; i < element_bytes; ++i)
-          element[i] = inside ? data[index * element_bytes + i] : 0;
-      }
+      for_each_byte(start, channel, row, head, batch,
+                    [](u8 &shared, u8 *global) { shared = global ? *global : 0; });
       done.receive(bytes);
     });
   }
+  void store(const void *source, int channel, int row, int head, int batch) const {
+    machine::defer(machine::kBulkStores, [=, *this, start = box_start(source)] {
+      for_each_byte(start, channel, row, head, batch, [](u8 &shared, u8 *global) {
+        if (global)
+          *global = shared;
+      });
+    });
+  }
+
+private:
+  static u32 box_start(const void *box) {
+    if (shared_address(box) % 1024)
+      machine::fault("a swizzled box that is not aligned");
+    return shared_address(box);
+  }
+  // Calls `visit(shared, global)`, where `global` is null outside the tensor.
+  template <class Visit>
+  void for_each_byte(u32 start, int channel, int row, int head, int batch, Visit visit) const {
+    for (u32 byte = 0; byte < box_rows * 128; byte += element_bytes) {
+      const i64 at[4] = {batch, head, row + i64(byte / 128), channel + byte % 128 / element_bytes};
+      bool inside = true;
+      i64 index = 0;
+      for (int axis = 0; axis < 4; ++axis)
+        inside &= at[axis] >= 0 && at[axis] < shape[axis], index += at[axis] * strides[axis];
+      u8 *element = machine::shared_memory + swizzled(start + byte) - machine::kSharedBase;
+      for (int i = 0; i < element_bytes; ++i)
+        visit(element[i], inside ? data + index * element_bytes + i : nullptr);
+    }
+  }
 };
+inline void commit_bulk_stores() { machine::commit(machine::kBulkStores); }
 
 inline void check_bulk(const void *a, const void *b, int bytes) {
   if ((u64(a) | u64(b) | bytes) % 16)

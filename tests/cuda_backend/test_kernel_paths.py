@@ -1,0 +1,127 @@
+"""Paths of the dense Hopper kernels that only certain shapes and layouts take.
+
+They run on a Hopper if there is one, and otherwise on the CPU simulator.
+"""
+
+import pytest
+import torch
+
+import attnkit
+from attnkit.backends.cuda import backward, backward_passes, forward
+from attnkit.testing import check_call
+from tests.ops.support import ON_GPU, TARGET, normal, packed, qkv
+
+BF16 = {"dtype": torch.bfloat16}
+
+
+@pytest.fixture(autouse=True)
+def hopper(request):
+    if not ON_GPU:
+        request.getfixturevalue("simulator")
+    elif TARGET.arch != "sm90":
+        pytest.skip("needs a Hopper")
+    attnkit.reload_policy()
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """`watch(owner, name)` is a list of all that this function returns from then on."""
+
+    def start(owner, name):
+        function, results = getattr(owner, name), []
+
+        def watched(*args, **kwargs):
+            results.append(function(*args, **kwargs))
+            return results[-1]
+
+        monkeypatch.setattr(owner, name, watched)
+        return results
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("view", "staged"),
+    [
+        (lambda x: x[..., :200].contiguous(), True),
+        (lambda x: x[:1, :, :, 8:208], True),
+        (lambda x: x[:, :1, :, :200], True),
+        (lambda x: x[:1, :1, :, :200].expand(2, 2, -1, -1), True),
+        (lambda x: x[..., 1:201], False),
+        (lambda x: x[..., :400:2], False),
+        (lambda x: x[..., :200].float(), False),
+    ],
+    ids=["whole", "slice", "one head", "expanded", "misaligned", "strided", "float32"],
+)
+def test_a_bias_comes_by_the_copy_engine_where_its_layout_allows(watch, view, staged):
+    maps, bias = watch(forward, "mask_map"), 3 * normal(2, 2, 150, 400, **BF16)
+    # Tiles that are all zeros, all hidden and partly hidden, among those that add something.
+    bias[0, :, :64, :80] = 0
+    bias[1, :, 64:128, 60:140] = -torch.inf
+    bias[:, :, 140] = torch.finfo(bias.dtype).min
+    check_call(*qkv(150, 200, batch=2, **BF16), mask=view(bias), return_lse=True, backend="cuda")
+    assert [found is not None for found in maps] == [staged]
+
+
+@pytest.mark.parametrize("tile", [(64, 80), (128, 128), (192, 64)], ids=str)
+def test_a_staged_bias_in_other_tiles(watch, tile):
+    maps, half = watch(forward, "mask_map"), {"dtype": torch.float16}
+    options = {"causal": True, "mask_scale": normal(2, dtype=torch.float32)}
+    options |= {"backend": "cuda", "knobs": {"block_m": tile[0], "block_n": tile[1]}}
+    check_call(*qkv(210, 264, **half), mask=normal(2, 210, 264, **half), **options)
+    assert any(maps)
+
+
+@pytest.mark.parametrize(("heads", "rows"), [(4, 128), (12, 128), (6, 192)])
+def test_query_heads_that_share_their_keys_share_a_block(heads, rows):
+    lengths = [130, 1, 0, 70]
+    call = packed(lengths, lengths, heads=heads, kv_heads=2, tail=9, dim=96, **BF16)
+    call |= {"causal": True, "sinks": normal(heads, dtype=torch.float32), "backend": "cuda"}
+    call["knobs"] = {"schedule": "grouped", "block_m": rows, "block_n": 64}
+    assert call["knobs"].items() <= attnkit.explain(**call).knobs.items()
+    check_call(**call, return_lse=True)
+
+
+@pytest.mark.parametrize(("heads", "grouped"), [(8, True), (7, False), (1, False)])
+def test_short_documents_are_grouped_by_default_where_heads_pair_up(heads, grouped):
+    call = packed([300, 20], [300, 20], heads=heads, kv_heads=1, dim=128, **BF16)
+    knobs = attnkit.explain(**call, causal=True, backend="cuda").knobs
+    assert (knobs["schedule"] == "grouped", knobs["block_m"]) == (grouped, 128 if grouped else 64)
+
+
+def test_a_staged_store_writes_only_its_own_rows_and_channels():
+    call = packed([17, 70], [17, 70], dim=40, **BF16)
+    room = call["q"].new_full((100, 3, 48), 7)
+    out = room[5:92, :2, :40]
+    attnkit.varlen_attention(**call, backend="cuda", out=out)
+    assert torch.equal(out, attnkit.varlen_attention(**call, backend="cuda"))
+    out.fill_(7)
+    assert (room == 7).all()
+
+
+@pytest.mark.parametrize("shares", [2, 3])
+def test_seven_query_heads_in_unequal_shares(monkeypatch, shares):
+    monkeypatch.setattr(backward, "group_shares", lambda *_: shares)
+    inputs = qkv(70, 70, heads=14, kv_heads=2, grad=True, **BF16)
+    check_call(*inputs, causal=True, backend="cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_small_shared_bias_sums_its_gradient_in_copies(watch, dtype):
+    gradients = watch(backward, "_mask_gradient")
+    inputs = qkv(9, 11, batch=65, dim=32, grad=True, **BF16)
+    check_call(*inputs, mask=normal(9, 11, dtype=dtype, grad=True), backend="cuda")
+    assert [copies for _, _, copies in gradients] == [32]
+
+
+@pytest.mark.parametrize("keys", [64, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_head_dims_192_and_128_take_one_backward_pass(dtype, keys):
+    q, k, _ = qkv(200, 200, dim=192, dtype=dtype, grad=True)
+    v = normal(1, 2, 200, 128, dtype=dtype, grad=True)
+    options = {"causal": True, "backend": "cuda"}
+    options["knobs"] = {"backward": "fused", "block_m": 64, "block_n": keys}
+    decision = attnkit.explain(q, k, v, op="backward", **options)
+    (only,) = backward_passes.pass_shapes(decision.problem, decision.knobs)
+    assert only.in_turn
+    check_call(q, k, v, **options)
