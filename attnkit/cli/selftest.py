@@ -118,14 +118,25 @@ def _check(
     prepare = partial(compile_case, device=described) if compiles else lambda case: None
     results: dict[tuple[str | None, str], _Result] = {}
     with progress() as show, compilers() if compiles else ThreadPoolExecutor(1) as pool:
-        jobs = {pair: pool.submit(_generate, *pair, described, seed) for pair in limits}
-        results |= {pair: _Result(*pair, len(job.result())) for pair, job in jobs.items()}
-        groups = [job.result()[: limits[pair]] for pair, job in jobs.items()]
+        # Another process does not know a backend that this program has registered.
+        known = [pair for pair in limits if _is_built_in(pair[0])]
+        jobs = {pair: pool.submit(_generate, *pair, described, seed) for pair in known}
+        groups = []
+        for pair, limit in limits.items():
+            generated = jobs[pair].result() if pair in jobs else _generate(*pair, described, seed)
+            results[pair] = _Result(*pair, len(generated))
+            groups.append(generated[:limit])
         ready = when_ready(groups, prepare, pool, deadline - time.monotonic())
         for number, case in enumerate(ready, 1):
             show(f"[{number}/{sum(map(len, groups))}]", case.id)
             _run(case, device, results[case.backend, case.op])
     return list(results.values())
+
+
+def _is_built_in(name: str) -> bool:
+    from attnkit.dispatch import registry
+
+    return type(registry.backends()[name]).__module__.startswith(f"attnkit.backends.{name}")
 
 
 def _generate(name: str, op: str, device: "Device", seed: int) -> list["Case"]:

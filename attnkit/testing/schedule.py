@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Executor, ProcessPoolExecutor, w
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, zip_longest
+from threading import Thread
 
 from attnkit.dispatch import ahead
 from attnkit.dispatch.decision import decide
@@ -28,14 +30,25 @@ def compilers() -> Iterator[Executor]:
     """
     others = set(multiprocessing.active_children())
     count, context = min(ahead.cores(), _MOST_COMPILERS), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(
-        count, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)
-    ) as pool:
+    with ProcessPoolExecutor(count, context, _follow_parent) as pool:
         try:
             yield pool
         finally:
             for process in set(multiprocessing.active_children()) - others:
                 process.terminate()
+
+
+def _follow_parent() -> None:
+    """Leaves Ctrl-C to the parent, and ends this process if that is killed or crashes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    assert parent
+
+    def follow() -> None:
+        parent.join()
+        os._exit(1)
+
+    Thread(target=follow, daemon=True).start()
 
 
 def compile_case(case: Case, device: Device) -> None:

@@ -270,6 +270,27 @@ def test_compilers_fill_the_disk_cache_and_stop_when_left(variables, tmp_path):
     assert isinstance(endless.exception(), BrokenExecutor)
 
 
+def test_compilers_do_not_outlive_a_parent_that_is_killed():
+    program = (
+        "import os, attnkit.testing.schedule as schedule\n"
+        "with schedule.compilers() as pool:\n"
+        "    print(pool.submit(os.getppid).result() == os.getpid(), flush=True)\n"
+        "    os._exit(0)"
+    )
+    # A worker that lived on would keep the pipe open.
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert run.stdout.strip() == b"True"
+
+
+def test_selftest_checks_a_registered_backend_beside_a_gpu(command, install, variables):
+    variables(ATTNKIT_EMULATE="gfx942")
+    install(Toy("toy", build=registry.backends()["reference"].kernel))
+    run = command("selftest --backend toy --op forward --cases 1")
+    assert ["toy", "forward", "passed", "1/1"] in [
+        line.split()[:4] for line in run.out.splitlines()
+    ]
+
+
 def test_a_compiled_case_runs_the_kernels_that_were_built_for_it(install):
     toy = Toy("toy", build=registry.backends()["reference"].kernel, compiles=True)
     install(toy)
