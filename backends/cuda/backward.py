@@ -51,7 +51,7 @@ _COUNTERS = 8
 _MASK_COPIES = 32
 """`RowScratch::kMaskCopies`."""
 _MOST_COPIED_ENTRIES, _LEAST_CONTENDED_SHARING = 2**15, 128
-"""Where so small a mask has so many scores for each entry, atomic adds queue for its addresses."""
+"""Atomic adds queue up for a mask with few entries, if many scores share each. It gets copies."""
 
 
 class Backward(PreparingKernel):
@@ -124,7 +124,7 @@ class Backward(PreparingKernel):
                 "head_slice": head_slice,
                 "value_slice": value_slice,
                 "staged_sums": shape.staged_sums,
-                "in_turn": shape.in_turn,
+                "late_dp": shape.late_dp,
                 "producer_registers": shape.producer_registers,
             },
             widths=(head_slice, value_slice, CHUNK),
@@ -244,7 +244,7 @@ class Backward(PreparingKernel):
             return group
         overlap = on_hopper(self._problem) and not run.scans(call)
         together = sum(slices for _, slices in self._passes) if overlap else 1
-        drifting = drifts(self._problem, self._fused)
+        drifting = drifts(self._problem, self._fused, q_len, kv_len)
         return group_shares(group, rows, waves, run.is_uneven(call), together, drifting)
 
 

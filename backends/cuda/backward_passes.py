@@ -46,7 +46,7 @@ class PassShape:
     slices: int = 1
     """How many launches share the columns of its result."""
     staged_sums: bool = False
-    in_turn: bool = False
+    late_dp: bool = False
     """Whether dP waits for S to become 16-bit weights, which takes fewer registers."""
     producer_registers: int = 0
     deltas: bool = False
@@ -84,12 +84,12 @@ def _shape(
         registers += streamed // (4 if streamed < 128 else 3)
     if score and _copies_scores(problem):
         registers += streamed // 2 + (28 if fused else 14)
-    in_turn = (
+    late_dp = (
         registers > _TILE_REGISTERS
         and (fused, value, streamed) == (True, True, GROUP_ROWS)
         and problem.features.isdisjoint(_CROWDING)
     )
-    if in_turn:
+    if late_dp:
         registers -= streamed // 4
     if registers > _TILE_REGISTERS:
         return None
@@ -123,7 +123,7 @@ def _shape(
                 fused=fused,
                 slices=1 + is_sliced,
                 staged_sums=staged,
-                in_turn=in_turn,
+                late_dp=late_dp,
                 producer_registers=40 if registers <= _TILE_REGISTERS - 20 else 24,
             )
     return None

@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
     """What the table has a row for."""
 
     kind: str
-    """`forward`, `fp8`, `stream_k`, `fused` or `split`."""
+    """`forward`, `fp8`, `stream_k`, `fused` or `split`. `grouped` has no rows: rules choose it."""
     head_dim: int
     value_dim: int
     block_m: int

@@ -95,6 +95,7 @@ def tiling_of(problem: Problem, block_m: int, block_n: int, prefetch: bool) -> T
         return None
     # The room that is left goes to a bias, to the output, and to more stages, in that order.
     has_bias = "float_mask" in problem.features and "padding_mask" not in problem.features
+    has_bias &= not is_fp8(problem.dtype)
     bias, output = tile_bytes(block_m, block_n), tile_bytes(block_m, value_dim)
     if stages_mask := has_bias and size + stages * bias <= room:
         size, stage = size + stages * bias, stage + bias
@@ -159,9 +160,10 @@ def _hopper_registers(problem: Problem, block_m: int, block_n: int) -> dict[str,
     # The loads of a float mask or a score function take whatever registers are free.
     loads = not _crowding_features(problem).isdisjoint(("float_mask", "score_mod"))
     holds_queries = spare >= head_dim // 4 and not loads
-    has_bias = "float_mask" in problem.features and "dropout" not in problem.features
+    # A mask's tiles take the producer more registers, unless dropout needs them for the others.
+    loads_mask = "float_mask" in problem.features and "dropout" not in problem.features
     return {
-        "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 or has_bias else 24,
+        "producer_registers": 32 if block_m == 192 else 40 if head_dim > 256 or loads_mask else 24,
         "query_in_registers": holds_queries,
     }
 

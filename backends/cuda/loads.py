@@ -86,9 +86,10 @@ def _dealt(block: int, blocks: int, waves: int) -> list[int]:
     return [wave * blocks + (blocks - 1 - block if wave % 2 else block) for wave in range(waves)]
 
 
-def drifts(problem: Problem, fused: bool) -> bool:
+def drifts(problem: Problem, fused: bool, q_len: int, kv_len: int) -> bool:
     """Whether `_MOST_DRIFTING_HEADS` applies, which was measured on a Hopper."""
     is_triangular = "causal" in problem.features and "window" not in problem.features
+    is_triangular &= kv_len <= q_len
     return fused and is_triangular and problem.head_dim > 64 and on_hopper(problem)
 
 

@@ -260,7 +260,8 @@ class Pass:
             section = _section(all_heads, tiles, sharing, gpu.l2_bytes // streamed_bytes, resident)
             # Dealing sorted tiles back and forth balances them as well, and needs no memset.
             counted = section < all_heads or self.packed or self.scans(call)
-        fields = all_heads, tiles, section, heads, self._paired, heads // kv_heads
+        shares = (heads // kv_heads, q_heads // heads) if owns_keys else (0, 0)
+        fields = all_heads, tiles, section, heads, self._paired, *shares
         if not self.on_hopper:
             return Schedule(count, False, fields)
         return Schedule(min(count, resident), counted, fields)

@@ -101,7 +101,9 @@ def _backward_work(passes: list[PassShape], paired: bool, p: Problem) -> Work:
     causal, group, units = "causal" in p.features, p.heads // p.kv_heads, p.device.units
     keys = passes[0].tiling
     waves = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own) / units / keys.blocks_per_unit
-    shares = group_shares(group, p.q_len, waves, causal, len(passes), drifts(p, passes[0].fused))
+    shares = group_shares(
+        group, p.q_len, waves, causal, len(passes), drifts(p, passes[0].fused, p.q_len, p.kv_len)
+    )
 
     def load(tiling: Tiling) -> Load:
         heads, per_batch = (

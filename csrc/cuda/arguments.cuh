@@ -18,7 +18,8 @@ struct Schedule {
   int *counter; // starts at 0. Without one, tiles are dealt to the blocks back and forth
   TileOrder order;
   int heads_per_batch, paired;
-  int shares; // of each group of query heads, in a pass that owns keys
+  // A pass that owns keys cuts each group of query heads into shares of at least so many heads.
+  int shares, share_heads;
 };
 
 struct Scoring {

@@ -115,7 +115,7 @@ private:
 class Consumer : BackwardTile {
   // These options leave no registers to keep the addresses of dS in from step to step.
   static constexpr bool kFresh =
-      Config::kInTurn || Config::kDropout || Config::kSoftcap || Config::kExtraGradients;
+      Config::kLateDp || Config::kDropout || Config::kSoftcap || Config::kExtraGradients;
 
 public:
   DEVICE Consumer(const Arguments &arguments, const TensorMap &d_key_map,
@@ -130,8 +130,8 @@ public:
       if (steps > 0)
         accumulate(work, steps);
       if constexpr (Config::kStagedOutput) {
-        stage(work, d_head_, in_.scale, d_key_map_);
-        stage(work, d_value_, in_.scoring.keep_factor, d_value_map_);
+        store_staged(work, d_head_, in_.scale, d_key_map_);
+        store_staged(work, d_value_, in_.scoring.keep_factor, d_value_map_);
       } else {
         store_gradients(work);
       }
@@ -163,8 +163,8 @@ private:
   // With kPreviousQuery, also finishes the fused dQ of the step before.
   template <bool kPreviousQuery> DEVICE void step(const Work &work) {
     constexpr bool kScore = Config::kScoreGradient, kValue = Config::kValueGradient;
-    // With kInTurn the registers cannot hold S and dP at once, so dP waits until P is rounded.
-    constexpr bool kEarlyDp = kScore && !Config::kInTurn, kLateValue = kValue && !Config::kInTurn;
+    // With kLateDp the registers cannot hold S and dP at once, so dP waits until P is rounded.
+    constexpr bool kEarlyDp = kScore && !Config::kLateDp, kLateValue = kValue && !Config::kLateDp;
     const auto &head = shared_.head[at_.stage()];
     const auto &value = shared_.value[at_.stage()];
     ScoreTile scores, d_scores;
@@ -187,7 +187,7 @@ private:
     const auto lse = [&] { return first_lse(work, shared_.steps[at_.stage()].head); };
     finish_matmuls<kEarlyDp>(scores);
     weigh(tile, has_large_lse, lse, scores, terms);
-    if constexpr (Config::kInTurn) {
+    if constexpr (Config::kLateDp) {
       terms.weights.round_from(scores);
       start_d_scores();
       start_d_value();
@@ -230,8 +230,8 @@ private:
 
   // Stores dK or dV through the room in which the warp stages its sums of dQ.
   template <int kColumns>
-  DEVICE void stage(const Work &work, Accumulator<kColumns> &sums, float factor,
-                    const TensorMap &map) {
+  DEVICE void store_staged(const Work &work, Accumulator<kColumns> &sums, float factor,
+                           const TensorMap &map) {
     static_assert(!Config::kStagedOutput ||
                   sizeof(WarpRows<kColumns>) <= kWarpSumVectors * sizeof(float4));
     sums.scale_rows({factor, factor});

@@ -60,7 +60,7 @@ public:
     read_at_.advance();
   }
 
-  // With kStaged.
+  // With kStaged, where this warp puts its sums for the copy engine.
   DEVICE float4 *warp_room() const {
     return reinterpret_cast<float4 *>(d_scores_ + 2) + (threadIdx.x / 32 - 4) * kWarpSumVectors;
   }

@@ -24,8 +24,13 @@ struct Work {
     int first, end;
   };
   DEVICE Heads query_heads(const Shape &shape, const Schedule &schedule) const {
-    const auto start = [&](u32 share) { return int(share * shape.group / schedule.shares); };
-    return Config::kOwnsKeys ? Heads{start(head), start(head + 1)} : Heads{head, head + 1};
+    if constexpr (!Config::kOwnsKeys)
+      return {head, head + 1};
+    // The first few shares have one head more than the others.
+    const int kv_head = u32(head) / schedule.shares, share = head - kv_head * schedule.shares;
+    const int longer = shape.group - schedule.shares * schedule.share_heads;
+    const int first = kv_head * shape.group + share * schedule.share_heads + lesser(share, longer);
+    return {first, first + schedule.share_heads + (share < longer)};
   }
 
   // Whether a mask function's scan keeps the bits of all its tiles: see `MaskTiles`.

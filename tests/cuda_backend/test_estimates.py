@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from attnkit.backends.cuda import backend
 from attnkit.backends.cuda.estimates import Kernel, is_sensible, kernel_of, timings
-from attnkit.backends.cuda.loads import Load, group_shares, load_of, overlapped
+from attnkit.backends.cuda.loads import Load, drifts, group_shares, load_of, overlapped
 from attnkit.backends.cuda.passes import Tiling
 from attnkit.backends.cuda.work import Work, counter
 from attnkit.bench.calibrate.__main__ import app, line_of
@@ -66,6 +66,8 @@ def test_a_long_causal_block_takes_few_query_heads():
     found = [group_shares(n, 4096, waves=8, uneven=True, drifting=True) for n in (4, 5, 7, 8)]
     assert found == [1, 1, 2, 2]
     assert group_shares(8, 512, waves=8, uneven=True, drifting=True) == 1
+    problem = hopper_problem("backward", features="causal gqa")
+    assert [drifts(problem, True, 1024, keys) for keys in (1024, 131072)] == [True, False]
 
 
 def test_passes_hide_each_other_only_where_they_leave_units_idle():

@@ -8,7 +8,8 @@ import torch
 
 import attnkit
 from attnkit.backends.cuda import backward, backward_passes, forward
-from attnkit.testing import check_call
+from attnkit.ops import into
+from attnkit.testing import check_call, check_results
 from tests.ops.support import ON_GPU, TARGET, normal, packed, qkv
 
 BF16 = {"dtype": torch.bfloat16}
@@ -89,14 +90,18 @@ def test_short_documents_are_grouped_by_default_where_heads_pair_up(heads, group
     assert (knobs["schedule"] == "grouped", knobs["block_m"]) == (grouped, 128 if grouped else 64)
 
 
-def test_a_staged_store_writes_only_its_own_rows_and_channels():
-    call = packed([17, 70], [17, 70], dim=40, **BF16)
-    room = call["q"].new_full((100, 3, 48), 7)
-    out = room[5:92, :2, :40]
-    attnkit.varlen_attention(**call, backend="cuda", out=out)
-    assert torch.equal(out, attnkit.varlen_attention(**call, backend="cuda"))
-    out.fill_(7)
-    assert (room == 7).all()
+def test_a_staged_store_writes_only_its_own_rows_and_channels(watch, monkeypatch):
+    # On a CPU the offsets are checked at once, and the result is then copied.
+    monkeypatch.setattr(into.faults, "checks_now", lambda out: False)
+    copies, call = watch(into, "copy_out"), packed([17, 70], [17, 70], dim=40, **BF16)
+    room = call["q"].new_full((120, 2, 40), 7)
+    for _ in range(2):  # The first call prepares the launch.
+        copies.clear()
+        out = attnkit.varlen_attention(**call, backend="cuda", out=room[16:103])
+    assert not copies
+    check_results({"out": out}, call)
+    assert (room[:16] == 7).all()
+    assert (room[103:] == 7).all()
 
 
 @pytest.mark.parametrize("shares", [2, 3])
@@ -104,6 +109,16 @@ def test_seven_query_heads_in_unequal_shares(monkeypatch, shares):
     monkeypatch.setattr(backward, "group_shares", lambda *_: shares)
     inputs = qkv(70, 70, heads=14, kv_heads=2, grad=True, **BF16)
     check_call(*inputs, causal=True, backend="cuda")
+
+
+@pytest.mark.skipif(not ON_GPU, reason="takes the simulator too long")
+def test_a_share_for_each_of_very_many_query_heads(monkeypatch):
+    heads = 70_000
+    monkeypatch.setattr(backward, "group_shares", lambda *_: heads)
+    q, k, v = qkv(2, 8, heads=heads, kv_heads=1, dim=8, grad=True, **BF16)
+    d_out = torch.zeros_like(q)
+    d_out[:, -1] = 1
+    check_call(q, k, v, d_out, backend="cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -123,5 +138,5 @@ def test_head_dims_192_and_128_take_one_backward_pass(dtype, keys):
     options["knobs"] = {"backward": "fused", "block_m": 64, "block_n": keys}
     decision = attnkit.explain(q, k, v, op="backward", **options)
     (only,) = backward_passes.pass_shapes(decision.problem, decision.knobs)
-    assert only.in_turn
+    assert only.late_dp
     check_call(q, k, v, **options)
