@@ -95,7 +95,7 @@ def test_a_staged_store_writes_only_its_own_rows_and_channels(watch, monkeypatch
     monkeypatch.setattr(into.faults, "checks_now", lambda out: False)
     copies, call = watch(into, "copy_out"), packed([17, 70], [17, 70], dim=40, **BF16)
     room = call["q"].new_full((120, 2, 40), 7)
-    for _ in range(2):  # The first call prepares the launch.
+    for _ in range(4):  # Only a call that has repeated writes straight to `out`.
         copies.clear()
         out = attnkit.varlen_attention(**call, backend="cuda", out=room[16:103])
     assert not copies

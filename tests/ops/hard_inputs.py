@@ -17,17 +17,20 @@ def rising(rise, dtype, device="cpu"):
     return [tensor.to(device, dtype) for tensor in (q, k, v)]
 
 
-def check_few_rows(backend, device="cpu", with_options=True):
+def check_few_rows(backend, device="cpu", with_options=True, dtype="bfloat16"):
     """A backward pass that starts from the rounded output breaks the rule on most of these."""
     for seed in (1, 2, 3, 4, 5, 12):
         q, k, v = torch.randn(3, 1, 2, 2, 64, generator=torch.Generator().manual_seed(seed))
         k, v = k[:, :1], v[:, :1, :1] + 0.1 * v[:, :1]
-        tensors = (tensor.to(device, torch.bfloat16).requires_grad_() for tensor in (q, k, v))
+        tensors = (
+            tensor.to(device, getattr(torch, dtype)).requires_grad_() for tensor in (q, k, v)
+        )
         check_call(*tensors, causal=True, backend=backend)
     if with_options:
         features = frozenset({"varlen", "softcap", "alibi", "sinks", "dropout", "lse"})
         shapes = Shape(1, 5, 70), Shape(1, 70, 5)
-        check_case(Case(backend=backend, op="backward", features=features, shapes=shapes), device)
+        case = Case(backend=backend, op="backward", dtype=dtype, features=features, shapes=shapes)
+        check_case(case, device)
 
 
 def check_gradient_over_whole_rows(backend, device="cpu", dtype=torch.bfloat16):

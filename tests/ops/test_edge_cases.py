@@ -225,7 +225,8 @@ def test_scores_that_rise_from_tile_to_tile(backend, rise, dtype):
 
 
 def test_the_gradients_of_a_handful_of_rows(backend):
-    check_few_rows(backend, DEVICE, with_options=backend != "sdpa")
+    dtype = "float16" if torch.float16 == DTYPE else "bfloat16"
+    check_few_rows(backend, DEVICE, with_options=backend != "sdpa", dtype=dtype)
 
 
 def test_a_captured_gradient_that_sums_whole_rows(backend):
