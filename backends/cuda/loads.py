@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling, on_hopper
 from attnkit.dispatch.problem import Problem
 
@@ -101,16 +102,19 @@ def group_shares(
     Uncut, its tiles of keys would make `waves` waves, and each would see up to `rows` rows a head.
     That many `passes` overlap, and fill each other's gaps.
     """
-    least = -(-group // _MOST_DRIFTING_HEADS) if drifting and rows >= _LEAST_DRIFTING_ROWS else 1
+    is_limited = drifting and rows >= _LEAST_DRIFTING_ROWS
+    least = ceil_div(group, _MOST_DRIFTING_HEADS) if is_limited else 1
+    head_steps = math.ceil(rows / GROUP_ROWS)
 
     def steps(shares: int) -> float:
-        longest = -(-group // shares) * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
+        longest = ceil_div(group, shares) * head_steps + _TILE_STEPS
         # Uneven tiles leave no gaps, and average just over half of the longest.
         rounds = waves * shares * passes * (0.6 if uneven else 1)
-        busy = longest * (max(rounds, 1) if uneven or passes > 1 else math.ceil(rounds))
         if least > 1:
-            mean = group / shares * math.ceil(rows / GROUP_ROWS) + _TILE_STEPS
+            mean = group / shares * head_steps + _TILE_STEPS
             busy = max(mean * rounds, longest) + _DRIFTING_TAIL * longest
+        else:
+            busy = longest * (max(rounds, 1) if uneven or passes > 1 else math.ceil(rounds))
         return busy + (shares > 1) * (_SUM_STEPS + _TILE_STEPS * waves * shares)
 
     divisors = (shares for shares in range(least, group + 1) if group % shares == 0)
