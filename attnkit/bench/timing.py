@@ -22,11 +22,12 @@ _MAX_CALLS_PER_GRAPH = 100
 _SETTLED = 0.01
 """The standard error of a median, as a share of it, under which no more rounds are added."""
 _MOST_ROUNDS_PER_ROUND = 10
+_MOST_RESTS = 10
 
 
 @dataclass(frozen=True)
 class Pace:
-    """In seconds: a burst, the rest before it, and how long to add rounds for."""
+    """In seconds: a burst, the rest after it, and how long to add rounds for."""
 
     burst: float = 0.008
     rest: float = 0.008
@@ -93,8 +94,10 @@ def race(
             break
         for name in list(runners)[:: -1 if index % 2 else 1]:
             with turn(name):
-                time.sleep(pace.rest)
                 runners[name].burst()
+                # A step that outlasts a burst would leave the next one a card at its power limit.
+                overrun = min(runners[name].samples[-1] / pace.burst, _MOST_RESTS)
+                time.sleep(pace.rest * (max(overrun, 1) if device.type == "cuda" else 1))
     return {name: failures[name] if name in failures else runners[name].timing() for name in steps}
 
 
