@@ -110,11 +110,16 @@ def _check(
     limits: dict[tuple[str, str], int | None], device: "torch.device", seed: int, deadline: float
 ) -> list[_Result]:
     """Runs up to so many cases of each backend and op."""
+    import torch
+
     from attnkit.dispatch.planner import device_of
     from attnkit.testing.schedule import compile_case, compilers, when_ready
 
     described = device_of(device)
     compiles = described.vendor != "cpu"
+    if compiles and not described.emulated:
+        # Inputs are made on the CPU, where torch's threads would spin and wait for busy cores.
+        torch.set_num_threads(1)
     prepare = partial(compile_case, device=described) if compiles else lambda case: None
     results: dict[tuple[str | None, str], _Result] = {}
     with progress() as show, compilers() if compiles else ThreadPoolExecutor(1) as pool:

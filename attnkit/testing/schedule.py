@@ -29,8 +29,9 @@ def compilers() -> Iterator[Executor]:
     Threads would not do: Triton's compiler holds the GIL, and the checks would hardly advance.
     """
     others = set(multiprocessing.active_children())
-    count, context = min(ahead.cores(), _MOST_COMPILERS), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(count, context, _follow_parent) as pool:
+    # One core stays free for the checks.
+    count = min(max(ahead.cores() - 1, 1), _MOST_COMPILERS)
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent) as pool:
         try:
             yield pool
         finally:
@@ -39,7 +40,9 @@ def compilers() -> Iterator[Executor]:
 
 
 def _follow_parent() -> None:
-    """Leaves Ctrl-C to the parent, and ends this process if that is killed or crashes."""
+    """Leaves the CPU and Ctrl-C to the parent, and ends if that is killed or crashes."""
+    if hasattr(os, "nice"):
+        os.nice(19)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     assert parent
