@@ -101,7 +101,7 @@ rules:
       has: [varlen, causal]
       lacks: [mask_mod, score_mod, alibi, dropout, scales]
       dtype: [bf16, fp16]
-      group_size: [2, 4, 6, 8, 12, 16, 32]
+      group_size: [2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 32]
       head_dim: {above: 64, max: 128}
       q_len: {above: 128, max: 2048}
       kv_len: {max: 2048}
