@@ -106,6 +106,15 @@ rules:
     when: {backend: cuda, op: paged, has: qq_bias, kv_dtype: float8_*}
     set: {block_n: 64}
 
+  - name: a long prefill's 8-bit keys are widened once, instead of by every tile that reads them
+    when:
+      backend: cuda
+      arch: sm90
+      op: paged
+      lacks: mask_mod
+      any: [{kv_dtype: float8_*}, {kv_dtype: int8}]
+    set: {min_widened_rows: 1024, max_widened_mib: 256}
+
   - name: default tiles for a prefill
     when: {backend: cuda, op: paged}
     set: {block_m: 128, block_n: 128, schedule: tiles}

@@ -87,6 +87,7 @@ def _missing_compiler() -> str | None:
 class CudaBackend(StreamingBackend):
     name = "cuda"
     checks_indices = True
+    knobs = serving.KNOBS
 
     def chooser(self, problem: Problem, variants: Sequence[Knobs]) -> Chooser | None:
         return estimates.chooser(problem, variants) if problem.device.arch == "sm90" else None

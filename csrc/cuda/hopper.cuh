@@ -78,8 +78,8 @@ DEVICE void bulk_load(void *destination, const void *source, int bytes, Barrier 
 
 // Adds floats in shared memory to global memory, atomically and in the background.
 DEVICE void bulk_add(void *destination, const void *source, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
-               "cp.async.bulk.commit_group;" ::"l"(destination),
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
                "r"(shared_address(source)), "r"(bytes)
                : "memory");
 }

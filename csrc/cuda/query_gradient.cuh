@@ -88,7 +88,7 @@ private:
       fence_async_proxy();
       __syncwarp();
       if (elect_one())
-        bulk_add(destination, staged, kWarpSumVectors * sizeof(float4));
+        bulk_add(destination, staged, kWarpSumVectors * sizeof(float4)), commit_bulk_stores();
     } else {
       FOR_UNROLLED (i, kSumVectors)
         atomic_add(destination + 32 * i + lane_index(), vector(i));

@@ -10,35 +10,11 @@ import attnkit
 from attnkit.backends.cuda import backward, backward_passes, forward
 from attnkit.ops import into
 from attnkit.testing import check_call, check_results
-from tests.ops.support import ON_GPU, TARGET, normal, packed, qkv
+from tests.ops.support import ON_GPU, normal, packed, qkv
+
+pytestmark = pytest.mark.usefixtures("hopper")
 
 BF16 = {"dtype": torch.bfloat16}
-
-
-@pytest.fixture(autouse=True)
-def hopper(request):
-    if not ON_GPU:
-        request.getfixturevalue("simulator")
-    elif TARGET.arch != "sm90":
-        pytest.skip("needs a Hopper")
-    attnkit.reload_policy()
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    """`watch(owner, name)` is a list of all that this function returns from then on."""
-
-    def start(owner, name):
-        function, results = getattr(owner, name), []
-
-        def watched(*args, **kwargs):
-            results.append(function(*args, **kwargs))
-            return results[-1]
-
-        monkeypatch.setattr(owner, name, watched)
-        return results
-
-    return start
 
 
 @pytest.mark.parametrize(

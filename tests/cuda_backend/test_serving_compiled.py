@@ -69,6 +69,7 @@ SAMPLE = [
     paged(8, (64, 192)),
     paged(8, (64, 256)),
     paged(4096, features="causal varlen", kv_len=10**5),
+    paged(4096, features="causal varlen scales", pages=E4M3, dtype=E4M3, batch=1),
     with_functions(paged(4096, features="causal varlen")),
     mla(16),
     mla(128, 2),

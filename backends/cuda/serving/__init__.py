@@ -6,8 +6,10 @@ from attnkit.backends.common.op_table import Op
 from attnkit.backends.common.stored_scales import LEAST_ALIGNMENT, ROW_LIMITS
 from attnkit.backends.cuda.chips import CHIPS
 from attnkit.backends.cuda.serving import layouts
+from attnkit.dispatch.backend import Knob, Knobs
 from attnkit.dispatch.calls import OPEN
 from attnkit.dispatch.capability import Capability, Exclusion
+from attnkit.dispatch.problem import Problem
 
 _FLOATS = ("float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -19,14 +21,25 @@ _TURING = Exclusion(
 )
 
 
+KNOBS = {
+    "min_widened_rows": Knob(
+        kind=int, help="8-bit keys are widened once, ahead, if so many rows read each of them."
+    ),
+    "max_widened_mib": Knob(kind=int, help="The most memory for those widened keys; 0 for none."),
+}
+
+
+def _open_knobs(problem: Problem) -> Knobs:
+    splits = {} if "batch_invariant" in problem.features else {"kv_splits": 0}
+    return splits | dict.fromkeys(KNOBS if layouts.may_widen_ahead(problem) else (), 0)
+
+
 def _op(capability: Capability) -> Op:
     return Op(
         capability=capability,
         builder=f"{__name__}.attention:Attention",
         variants=layouts.variants,
-        open_knobs=lambda problem: (
-            {} if "batch_invariant" in problem.features else {"kv_splits": 0}
-        ),
+        open_knobs=_open_knobs,
     )
 
 

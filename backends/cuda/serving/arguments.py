@@ -47,7 +47,12 @@ MERGE_TASK = Struct(
     "pieces:i first_slot:i second_slot:i slot_stride:i lines.sequence:i lines.first_token:i "
     "lines.kv_head:i lines.first:i lines.count:i",
 )
-STRUCTS = (BATCH, SOURCES, SCALED_SOURCES, OPTIONS, RESULTS, SCHEDULE, MERGE_TASK)
+COPIED_KEYS = Struct("CopiedKeys", "end:i row_of_key_0:i")
+WIDENED_KEYS = Struct("WidenedKeys", "sequences:P rows:i least_lines:i")
+STRUCTS = (
+    *(BATCH, SOURCES, SCALED_SOURCES, OPTIONS, RESULTS),
+    *(SCHEDULE, MERGE_TASK, COPIED_KEYS, WIDENED_KEYS),
+)
 SLOT_LISTS = Struct(
     "SlotLists", "slots:P counts:P table:P lengths:P note:P stride:q tokens:i topk:i last_slot:i"
 )

@@ -31,9 +31,11 @@ from attnkit.backends.cuda.serving.layouts import (
     Layout,
     decode_layout,
     layout_of,
+    may_widen_ahead,
     widens_in_registers,
 )
 from attnkit.backends.cuda.serving.schedules import SplitPlan, SplitPlanner
+from attnkit.backends.cuda.serving.widened_keys import KeyWidener
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.faults import note_on
 from attnkit.dispatch.problem import Problem
@@ -41,7 +43,7 @@ from attnkit.dispatch.serving_calls import MlaDecodeCall, PagedCall
 from attnkit.errors import KernelError
 from attnkit.functions import cpp
 from attnkit.runtime import PreparingKernel, Recorder
-from attnkit.runtime.parameters import Parameter, Pointer, int32
+from attnkit.runtime.parameters import Parameter, Pointer, TensorMap, int32, pointer
 
 _MERGE_THREADS, _MERGE_BLOCKS_PER_UNIT = 256, 4
 _LEAST_TILED_WAVES = 3
@@ -61,6 +63,10 @@ def _kernel_name(problem: Problem, layout: Layout) -> str:
     if not chip_of(problem.device).hopper:
         return "lockstep"
     return "narrow" if layout.rows == NARROW_ROWS else "wide"
+
+
+def _widens_ahead(problem: Problem, layout: Layout) -> bool:
+    return _kernel_name(problem, layout) == "wide" and may_widen_ahead(problem)
 
 
 def _loads_boxes(problem: Problem, layout: Layout) -> bool:
@@ -109,6 +115,7 @@ def _programs(problem: Problem, layout: Layout, streams: bool) -> tuple[Program,
             "int8_pages": problem.kv_dtype == "int8",
             "stream_k": streams,
             "page_boxes": _loads_boxes(problem, layout),
+            "widens_ahead": _widens_ahead(problem, layout),
             "scale_first": not features.isdisjoint(_SCALED_FIRST),
             "mask_reads_head": "head" in mask_reads,
         },
@@ -132,6 +139,7 @@ class _Kernel(NamedTuple):
     layout: Layout
     streams: bool
     function: Function
+    widener: KeyWidener | None
 
 
 class Attention(PreparingKernel):
@@ -156,11 +164,13 @@ class Attention(PreparingKernel):
         for tiles, streams in forms:
             attend, merge = _programs(problem, tiles, streams)
             function = Function(attend, "attnkit_attend", tiles.shared_bytes)
-            self._kernels.append(_Kernel(tiles, streams, function))
+            widener = KeyWidener(attend, tiles, knobs) if _widens_ahead(problem, tiles) else None
+            self._kernels.append(_Kernel(tiles, streams, function, widener))
         self._merge = Function(merge, "attnkit_merge")
         self._compact = Function(replace(_COMPACT, target=merge.target), "attnkit_compact_slots")
         self._problem = problem
         helpers = [self._merge, *[self._compact] * ("indices" in problem.features)]
+        helpers += [kernel.widener.function for kernel in self._kernels if kernel.widener]
         compile_all(*(kernel.function for kernel in self._kernels), *helpers)
 
     def takes_growing_keys(self, call: object) -> bool:
@@ -233,9 +243,7 @@ class Attention(PreparingKernel):
             raise KernelError("the batch is too large for 32-bit tile numbers: split it")
         counter = cleared(steps, 1) if plan.items > plan.blocks else 0
         results = self._results(steps, call, plan, rows)
-        pools = (keys, call.v_pages) if _kernel_name(self._problem, layout) == "wide" else ()
-        used = _loads_boxes(self._problem, layout)
-        maps = [arguments.page_map(steps, pool if used else None) for pool in pools]
+        boxes = self._boxes(steps, call, keys, batch, sources, kernel)
         kernel.function.launch(
             steps,
             plan.blocks,
@@ -246,7 +254,7 @@ class Attention(PreparingKernel):
             SCHEDULE.pack(counter, *plan.fields),
             results,
             pack_captured(steps, call.functions, faults),
-            *maps,
+            *boxes,
         )
         if plan.merge_tasks:
             sizes = int32(per_task), int32(sharers)
@@ -258,6 +266,23 @@ class Attention(PreparingKernel):
                 results,
                 *sizes,
             )
+
+    def _boxes(
+        self,
+        steps: Recorder,
+        call: PagedCall,
+        keys: Tensor,
+        batch: Parameter,
+        sources: Parameter,
+        kernel: _Kernel,
+    ) -> list[Parameter | TensorMap]:
+        """The parameters that only wide.cu has. They may take a launch that widens the keys."""
+        if _kernel_name(self._problem, kernel.layout) != "wide":
+            return []
+        if kernel.widener and (widened := kernel.widener.record(steps, call, batch, sources)):
+            return widened
+        pools = (keys, call.v_pages) if _loads_boxes(self._problem, kernel.layout) else (None, None)
+        return [*(arguments.page_map(steps, pool) for pool in pools), pointer(0)]
 
     def _results(self, steps: Recorder, call: PagedCall, plan: SplitPlan, rows: int) -> Parameter:
         pieces: list[Pointer] = [0, 0, 0]

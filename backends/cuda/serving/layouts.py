@@ -50,6 +50,13 @@ def widens_in_registers(problem: Problem, rows: int) -> bool:
     return plain and rows == NARROW_ROWS and problem.op == "paged"
 
 
+def may_widen_ahead(problem: Problem) -> bool:
+    """See widened_keys.py. A mask function may hide most of the keys that it would copy."""
+    has_bytes = is_fp8(problem.kv_dtype) or problem.kv_dtype == "int8"
+    is_plain = problem.op == "paged" and "mask_mod" not in problem.features
+    return has_bytes and is_plain and chip_of(problem.device).hopper
+
+
 def layout_of(problem: Problem, rows: int, keys: int, prefetch: bool) -> Layout | None:
     """None if such tiles do not fit the registers or the shared memory."""
     if chip_of(problem.device).hopper and rows > NARROW_ROWS:

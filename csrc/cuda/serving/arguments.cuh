@@ -89,4 +89,16 @@ struct Schedule {
   int turns;       // items of a job, which take its pieces in turn. It changes no result's bits
 };
 
+// What widened_keys.cuh has copied of a sequence: the keys before `end` that any query sees.
+struct CopiedKeys {
+  int end, row_of_key_0;
+};
+
+// The copy is one page of `rows` keys. Sequences take its rows in their order, until it is full.
+struct WidenedKeys {
+  CopiedKeys *sequences;
+  int rows;        // a multiple of a step's keys
+  int least_lines; // that must read a sequence's keys for it to be copied
+};
+
 } // namespace attnkit

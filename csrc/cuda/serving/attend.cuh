@@ -42,14 +42,24 @@ template <bool kWidens, class Widen> DEVICE void publish(Barrier &full, Widen wi
   }
 }
 
+// What wide.cu loads with the copy engine: `PageBoxes` of 16-bit pools, or whole tiles of the
+// widened copy of 8-bit ones.
+struct KeyMaps {
+  const TensorMap *k, *v;
+  const CopiedKeys *copied; // of each sequence, if there is such a copy
+};
+
 template <class Form> class Loader {
 public:
-  DEVICE Loader(const Arguments &arguments, PageBoxes boxes, Shared<Form> &shared)
-      : in_(arguments), boxes_(boxes), shared_(shared) {}
+  DEVICE Loader(const Arguments &arguments, KeyMaps maps, Shared<Form> &shared)
+      : in_(arguments), maps_(maps), shared_(shared) {}
 
   DEVICE void load(const Work &work, int steps) {
     const Batch &batch = in_.batch;
-    u32 slot = work.start + work.keys.begin + own_key();
+    const int copied =
+        Config::kWidensAhead && maps_.copied && steps > 0 ? load_copied(work, steps) : 0;
+    u32 slot = work.start + work.keys.begin + copied * kKeys + own_key();
+    steps -= copied;
     const u32 end = lane_index() < kWarpKeyCount ? work.start + work.keys.end : 0;
     const auto look_up = [&] {
       const int *row = batch.table + work.lines.sequence * batch.table_stride;
@@ -66,7 +76,7 @@ public:
     skip_hidden();
     int entry = look_up();
 #pragma unroll 1
-    for (bool first = true; steps > 0; first = false) {
+    for (bool first = copied == 0; steps > 0; first = false) {
       const int page = Entries::page(batch, entry), offset = Entries::offset(batch, entry, slot);
       const StepInfo info{steps, Hook::kMask && shown.is_mixed(work.steps - steps)};
       bool present = slot < end;
@@ -90,6 +100,31 @@ public:
   }
 
 private:
+  // Loads the first steps from the widened copy, as far as it has all their keys. Returns how many.
+  DEVICE int load_copied(const Work &work, int steps) {
+    const CopiedKeys copy = maps_.copied[work.lines.sequence];
+    const int keys = lesser(work.keys.end, copy.end) - work.keys.begin;
+    const int count = uniform(clamp(keys / kKeys, 0, steps));
+#pragma unroll 1
+    for (int step = 0; step < count; ++step, at_.advance()) {
+      Barrier &full = shared_.pipeline.acquire(at_);
+      const bool loads = threadIdx.x == 0;
+      full.arrive_expecting(loads ? sizeof(KeyTile) + sizeof(ValueTile) : 0);
+      const int row = copy.row_of_key_0 + work.keys.begin + step * kKeys;
+      const auto load_tile = [&](auto &tile, const TensorMap &map) {
+        FOR_UNROLLED (chunk, tile.kChunks)
+          map.load(tile.chunks[chunk], full, chunk * kChunk, row, work.lines.kv_head, 0);
+      };
+      if (loads) {
+        load_tile(shared_.tiles.k[at_.stage()], *maps_.k);
+        load_tile(shared_.tiles.v[at_.stage()], *maps_.v);
+      }
+      if (step == 0)
+        queries_.load(in_, shared_, work);
+    }
+    return count;
+  }
+
   DEVICE void fill_stage(const StepInfo &info, const KeyPlace &key, int head) {
     auto &k = shared_.tiles.k[at_.stage()];
     auto &v = shared_.tiles.v[at_.stage()];
@@ -107,23 +142,23 @@ private:
       return full.arrive();
     }
     wait_for_room();
-    if (Config::kPageBoxes && boxes_.hold(key))
-      return boxes_.load(k, v, key, head, full);
+    if (Config::kPageBoxes && PageBoxes::hold(key))
+      return PageBoxes{maps_.k, maps_.v}.load(k, v, key, head, full);
     Storage storage;
     storage.start(k, v, in_.sources, key, head);
     publish<Storage::kWidens>(full, [&] { storage.widen(k, v); });
   }
 
   const Arguments &in_;
-  const PageBoxes boxes_;
+  const KeyMaps maps_;
   Shared<Form> &shared_;
   Form::QueryLoader queries_;
   Cursor<kStages> at_;
 };
 
 template <class Form>
-DEVICE void produce(const Arguments &in, PageBoxes boxes, Shared<Form> &shared, bool schedules) {
-  Loader<Form> loader(in, boxes, shared);
+DEVICE void produce(const Arguments &in, KeyMaps maps, Shared<Form> &shared, bool schedules) {
+  Loader<Form> loader(in, maps, shared);
   if (schedules) {
     Cursor<2> at;
     shared.schedule.for_each(in.batch, in.schedule, in.results.merge_tasks, [&](const Work &work) {
@@ -136,7 +171,7 @@ DEVICE void produce(const Arguments &in, PageBoxes boxes, Shared<Form> &shared, 
   wait_for_copies();
 }
 
-template <class Form> DEVICE void run_block(const Arguments &in, PageBoxes boxes = {}) {
+template <class Form> DEVICE void run_block(const Arguments &in, KeyMaps maps = {}) {
   static_assert(sizeof(Shared<Form>) <= Config::kSharedBytes);
   constexpr int kGroups = kConsumerWarps / 4;
   constexpr int kKept = kWidensInPassing                                   ? 88
@@ -156,7 +191,7 @@ template <class Form> DEVICE void run_block(const Arguments &in, PageBoxes boxes
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     Split::give();
-    produce(in, boxes, shared, warp == 0);
+    produce(in, maps, shared, warp == 0);
   } else {
     Split::take();
     typename Form::Consumer consumer(in, shared);

@@ -1,4 +1,4 @@
-// Finds a piece of work's keys one step at a time, for warps that multiply between two steps.
+// Finds a piece of work's keys one step at a time, for warps that do more between two steps.
 // Hopper's loading warps do the same in one loop, in attend.cuh.
 #pragma once
 #include "cuda/serving/key_places.cuh"

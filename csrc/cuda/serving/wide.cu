@@ -3,6 +3,7 @@
 // the first: it is handed the weights, and sums the other half of the channels.
 #include "cuda/serving/attend.cuh"
 #include "cuda/serving/handover.cuh"
+#include "cuda/serving/widened_keys.cuh"
 
 namespace attnkit {
 
@@ -218,8 +219,15 @@ extern "C" __global__
 __launch_bounds__(Config::kThreads, Config::kBlocksPerUnit) void attnkit_attend(
     PARAMETER Batch batch, PARAMETER Sources sources, PARAMETER Options options,
     PARAMETER Schedule schedule, PARAMETER Results results, PARAMETER Captured captured,
+    PARAMETER TensorMap k_map, PARAMETER TensorMap v_map, const CopiedKeys *copied) {
+  run_block<Wide>({batch, sources, options, schedule, results, captured}, {&k_map, &v_map, copied});
+}
+
+extern "C" __global__ __launch_bounds__(kGroupThreads) void attnkit_widen_keys(
+    PARAMETER Batch batch, PARAMETER Sources sources, PARAMETER WidenedKeys copy,
     PARAMETER TensorMap k_map, PARAMETER TensorMap v_map) {
-  run_block<Wide>({batch, sources, options, schedule, results, captured}, {&k_map, &v_map});
+  if constexpr (Config::kWidensAhead)
+    KeyWidener(batch, sources, copy, k_map, v_map).run();
 }
 
 } // namespace attnkit

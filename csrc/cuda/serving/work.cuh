@@ -52,6 +52,25 @@ struct Work {
   }
 };
 
+// Fills in the rest of a job that has its lines and `q_len`.
+DEVICE void find_keys(const Batch &batch, Work &work) {
+  const Lines &lines = work.lines;
+  const u32 end = batch.kv_lengths ? batch.kv_lengths[lines.sequence] : batch.capacity;
+  const u32 start = Config::kKvStarts ? batch.kv_starts[lines.sequence] : 0;
+  const bool too_long = end > u32(batch.capacity), late = Config::kKvStarts && start > end;
+  work.faulty = too_long || late || (Config::kQqBias && work.q_len > batch.qq_size);
+  if (__builtin_expect(work.faulty, false)) {
+    const Entry entry = too_long ? Entry::kKvLengths : late ? Entry::kKvStarts : Entry::kQqBias;
+    report_fault(batch.faults, entry, lines.sequence);
+    return;
+  }
+  work.start = start;
+  work.kv_len = end - start;
+  work.keys = work.span(batch, lines.first / Config::kGroup,
+                        (lines.first + lines.count - 1) / Config::kGroup);
+  work.steps = ceil_div(greater(work.keys.end - work.keys.begin, 0), Config::kKeys);
+}
+
 // The whole job of one of a KV head's tiles.
 DEVICE Work locate(const Batch &batch, u32 tile, int kv_head) {
   Work work{};
@@ -72,22 +91,8 @@ DEVICE Work locate(const Batch &batch, u32 tile, int kv_head) {
     work.q_len = batch.q_len;
   }
   lines.count = clamp(work.q_len * Config::kGroup - lines.first, 0, Config::kRows);
-  if (lines.count == 0)
-    return work;
-  const u32 end = batch.kv_lengths ? batch.kv_lengths[lines.sequence] : batch.capacity;
-  const u32 start = Config::kKvStarts ? batch.kv_starts[lines.sequence] : 0;
-  const bool too_long = end > u32(batch.capacity), late = Config::kKvStarts && start > end;
-  work.faulty = too_long || late || (Config::kQqBias && work.q_len > batch.qq_size);
-  if (__builtin_expect(work.faulty, false)) {
-    const Entry entry = too_long ? Entry::kKvLengths : late ? Entry::kKvStarts : Entry::kQqBias;
-    report_fault(batch.faults, entry, lines.sequence);
-    return work;
-  }
-  work.start = start;
-  work.kv_len = end - start;
-  work.keys = work.span(batch, lines.first / Config::kGroup,
-                        (lines.first + lines.count - 1) / Config::kGroup);
-  work.steps = ceil_div(greater(work.keys.end - work.keys.begin, 0), Config::kKeys);
+  if (lines.count > 0)
+    find_keys(batch, work);
   return work;
 }
 

@@ -100,7 +100,6 @@ inline void bulk_add(void *destination, const void *source, int bytes) {
     for (int i = 0; i < bytes / 4; ++i)
       static_cast<float *>(destination)[i] += static_cast<const float *>(source)[i];
   });
-  machine::commit(machine::kBulkStores);
 }
 inline void wait_until_bulk_sources_are_read() { machine::complete(machine::kBulkStores, 0); }
 
