@@ -25,8 +25,8 @@ SHAPE = Struct(
 )
 SCHEDULE = Struct(
     "Schedule",
-    "counter:P order.heads:i order.tiles:i order.section:i heads_per_batch:i paired:i shares:i "
-    "share_heads:i",
+    "counter:P order.heads:i order.tiles:i order.section:i tail:i heads_per_batch:i paired:i "
+    "shares:i share_heads:i",
 )
 SCORING = Struct(
     "Scoring",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attnkit.backends.common.captured import captured_struct
+from attnkit.backends.common.sizes import ceil_div
 from attnkit.backends.cuda.arguments import (
     MASK_TILES,
     NO_MAP,
@@ -252,27 +253,39 @@ class Pass:
         count = all_heads * (-(-tiles // 2) if self._paired else tiles)
         resident = gpu.units * self.tiling.blocks_per_unit
         counted = count > resident and self.is_uneven(call) and not self._paired
-        section = all_heads if count <= resident else 1
+        section, tail = (all_heads, 0) if count <= resident else (1, all_heads)
         if counted:
             streamed_rows = q_len * q_heads // heads if owns_keys else kv_len
             sharing = 1 if owns_keys else heads // kv_heads
             streamed_bytes = streamed_rows * self._streamed_row_bytes
-            section = _section(all_heads, tiles, sharing, gpu.l2_bytes // streamed_bytes, resident)
+            one_head = heads == q_heads or not owns_keys
+            # The float32 sums of dQ take as much again as Q and dO.
+            cached = gpu.l2_bytes // (streamed_bytes * (1 + (owns_keys and one_head)))
+            section, tail = _sections(all_heads, tiles, sharing, cached, resident, one_head)
             # Dealing sorted tiles back and forth balances them as well, and needs no memset.
             counted = section < all_heads or self.packed or self.scans(call)
         shares = (heads // kv_heads, q_heads // heads) if owns_keys else (0, 0)
-        fields = all_heads, tiles, section, heads, self._paired, *shares
+        fields = all_heads, tiles, section, tail, heads, self._paired, *shares
         if not self.on_hopper:
             return Schedule(count, False, fields)
         return Schedule(min(count, resident), counted, fields)
 
 
-def _section(heads: int, tiles: int, sharing: int, cached: int, resident: int) -> int:
-    """How many heads to interleave. Runs of `sharing` heads stream the same bytes, and the L2
-    cache has room for `cached` runs."""
+def _sections(
+    heads: int, tiles: int, sharing: int, cached: int, resident: int, one_head: bool
+) -> tuple[int, int]:
+    """How many heads to interleave, and the first head of the last section.
+
+    Runs of `sharing` heads stream the same bytes, and the L2 cache has room for `cached` runs.
+    `one_head` is whether a tile streams the rows of just one head.
+    """
     # Each half of the cache keeps its own copy of what both halves read.
-    fitting = cached // 3
+    runs, fitting = heads // sharing, max(cached // 3, 1)
     # The last section's short tiles even out the finish only if there are enough of them.
-    fitting = max(fitting, -(-_LEAST_SECTION_WAVES * resident // (tiles * sharing)), 1)
-    runs = heads // sharing
-    return -(-runs // -(-runs // fitting)) * sharing
+    least = ceil_div(_LEAST_SECTION_WAVES * resident, tiles * sharing)
+    if not one_head:
+        # Such tiles find each other's rows in the cache only in sections of about that size.
+        return ceil_div(runs, ceil_div(runs, max(fitting, least))) * sharing, heads
+    width = ceil_div(runs, ceil_div(runs, fitting))
+    tail = max(runs - least, 0) // width * width
+    return (width * sharing, tail * sharing) if tail else (heads, 0)

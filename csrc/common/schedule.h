@@ -14,11 +14,12 @@ struct TileOrder {
   int section; // how many heads share the L2 cache at a time
 
   // The `tiles` schedule: section by section, and in each the longest tiles of all its heads first.
+  // If a section starts at the head `tail`, it takes all those that are left.
   DEVICE int count() const { return heads * tiles; }
-  DEVICE RankedTile longest_first(u32 index) const {
-    const u32 per_section = section * tiles, within = index % per_section;
-    const int first = index / per_section * section;
-    const u32 width = lesser(section, heads - first);
+  DEVICE RankedTile longest_first(u32 index, u32 tail = ~0u) const {
+    const int first = lesser(index / (section * tiles) * section, tail);
+    const u32 within = index - first * tiles;
+    const u32 width = first == tail ? heads - first : lesser(section, heads - first);
     return {first + int(within % width), int(within / width)};
   }
 

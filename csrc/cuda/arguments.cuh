@@ -17,6 +17,7 @@ struct Shape {
 struct Schedule {
   int *counter; // starts at 0. Without one, tiles are dealt to the blocks back and forth
   TileOrder order;
+  int tail; // the first head of the last section, which may be wider than the others
   int heads_per_batch, paired;
   // A pass that owns keys cuts each group of query heads into shares of at least so many heads.
   int shares, share_heads;

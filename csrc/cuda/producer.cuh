@@ -26,11 +26,11 @@ DEVICE void write_step(Step &to, const Step &step, const Work &work, const Scori
 }
 
 // Many masks let every row see the first few keys. A tile of those must not be left to the end.
-DEVICE RankedTile first_keys_first(const TileOrder &order, int index) {
+DEVICE RankedTile first_keys_first(const TileOrder &order, int index, int tail) {
   if (index < order.heads)
     return {index, 0};
   const TileOrder others{order.heads, order.tiles - 1, order.section};
-  const auto [head, rank] = others.longest_first(index - order.heads);
+  const auto [head, rank] = others.longest_first(index - order.heads, tail);
   return {head, rank + 1};
 }
 
@@ -39,9 +39,10 @@ template <class Visit>
 DEVICE void visit_work(const Shape &shape, const Schedule &schedule, int index, bool second,
                        Visit &visit) {
   const TileOrder &order = schedule.order;
-  const auto [head, rank] = schedule.paired                    ? order.paired(index, second)
-                            : Hook::kMask && Config::kOwnsKeys ? first_keys_first(order, index)
-                                                               : order.longest_first(index);
+  const auto [head, rank] = schedule.paired ? order.paired(index, second)
+                            : Hook::kMask && Config::kOwnsKeys
+                                ? first_keys_first(order, index, schedule.tail)
+                                : order.longest_first(index, schedule.tail);
   const int tile = Config::kOwnsKeys ? rank : order.tiles - 1 - rank;
   const u32 heads = schedule.heads_per_batch;
   Work work;

@@ -85,7 +85,7 @@ def test_by_default_only_keys_that_many_rows_read_get_a_copy(monkeypatch, querie
         raise StopIteration(widener._rows(call))
 
     monkeypatch.setattr(KeyWidener, "record", stop)
-    call = paged([4096], queries, heads=4, kv_heads=1, width=256, **TYPES)
+    call = paged([4096], queries, heads=4, kv_heads=1, dim=128, width=256, **TYPES)
     with pytest.raises(StopIteration) as stopped:
         attnkit.paged_attention(**call, **options, backend="cuda")
     assert stopped.value.value == rows
