@@ -16,6 +16,7 @@ struct alignas(16) Step {
   int head; // of the queries
   int mask_tile;
   Dropout dropout;
+  float slope; // of ALiBi
 };
 
 // Hands a step to the consumers.
@@ -23,6 +24,9 @@ DEVICE void write_step(Step &to, const Step &step, const Work &work, const Scori
   to.first = step.first, to.flags = step.flags, to.head = step.head, to.mask_tile = step.mask_tile;
   if constexpr (Config::kDropout)
     to.dropout = Dropout(scoring.dropout_seed(), work.batch, step.head, scoring.drop_threshold);
+  if constexpr (Config::kAlibi)
+    to.slope = scoring.slopes[work.batch * i64(scoring.slope_batch_stride) +
+                              step.head * i64(scoring.slope_head_stride)];
 }
 
 // Many masks let every row see the first few keys. A tile of those must not be left to the end.

@@ -49,9 +49,6 @@ public:
                     const MaskTile *staged = nullptr)
       : scoring_(scoring), mask_(mask), captured_(captured), work_(work), step_(step),
         group_(group), staged_(staged) {
-    if constexpr (Config::kAlibi)
-      slope_ = scoring.slopes[work.batch * i64(scoring.slope_batch_stride) +
-                              step_.head * i64(scoring.slope_head_stride)];
     FOR_UNROLLED (half, 2)
       visible_[half] = ~SlotBits(0);
     if (Hook::kMask && __builtin_expect(step_.flags & kNoBits, false)) {
@@ -140,7 +137,7 @@ public:
   DEVICE float from_score() const { return scoring_.scale.from_score<Config::kScaleFirst>(); }
 
   // With kDefersAlibi, what the entries still lack.
-  DEVICE LinearBias deferred_bias() const { return {to_score(), slope_, distance()}; }
+  DEVICE LinearBias deferred_bias() const { return {to_score(), step_.slope, distance()}; }
 
   // Calls `visit(half, slot, kept)` with whether dropout keeps each weight.
   template <class Visit> DEVICE void for_each_draw(Visit visit) const {
@@ -205,7 +202,7 @@ private:
     const float start = distance();
     FOR_EACH_SCORE (half, slot)
       scores.at(half, slot) =
-          fast_fma(slope_, -fabsf(start + diagonal(half, slot)), scores.at(half, slot));
+          fast_fma(step_.slope, -fabsf(start + diagonal(half, slot)), scores.at(half, slot));
   }
 
   // From a bool mask that is the same for all rows.
@@ -343,7 +340,6 @@ private:
   const Step step_;
   const int group_;
   const MaskTile *staged_;
-  float slope_;
   SlotBits visible_[2];
   Hashes hashes_;
 };
