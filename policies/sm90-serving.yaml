@@ -107,13 +107,33 @@ rules:
     set: {block_n: 64}
 
   - name: a long prefill's 8-bit keys are widened once, instead of by every tile that reads them
-    when:
+    when: &widening
       backend: cuda
       arch: sm90
       op: paged
       lacks: mask_mod
-      any: [{kv_dtype: float8_*}, {kv_dtype: int8}]
-    set: {min_widened_rows: 1024, max_widened_mib: 256}
+      kv_dtype: [float8_*, int8]
+      kv_len: {min: 512}
+    set: {max_widened_mib: 256}
+  - name: fewer rows repay that copy with small heads or a scale for each key, which are slow to widen
+    when: {<<: *widening, any: [{head_dim: {max: 64}}, {has: page_scales}]}
+    set: {min_widened_rows: 384}
+  - name: otherwise eight tiles of rows repay it
+    when: *widening
+    set: {min_widened_rows: 1024}
+
+  - name: a share for each sequence where many heads straddle cache lines, to keep neighbours in step
+    when:
+      backend: cuda
+      arch: sm90
+      op: paged
+      lacks: [gqa, batch_invariant]
+      head_dim: {above: 64, below: 128}
+      heads: {min: 16}
+      batch: {min: 32}
+      q_len: {max: 4}
+      kv_len: {above: 1024}
+    set: {kv_splits: 1}
 
   - name: default tiles for a prefill
     when: {backend: cuda, op: paged}
