@@ -113,7 +113,7 @@ rules:
       op: paged
       lacks: mask_mod
       kv_dtype: [float8_*, int8]
-      kv_len: {min: 512}
+      kv_len: {above: 512}
     set: {max_widened_mib: 256}
   - name: fewer rows repay that copy with small heads or a scale for each key, which are slow to widen
     when: {<<: *widening, any: [{head_dim: {max: 64}}, {has: page_scales}]}

@@ -239,13 +239,14 @@ class Backward(PreparingKernel):
         waves = tiles / gpu.units / run.tiling.blocks_per_unit
         rows = q_len if call.cu_seqlens_q is None else q_len / (call.cu_seqlens_q.numel() - 1)
         group, cached = heads // kv_heads, gpu.l2_bytes / self._row_bytes
-        if run.scans(call) and q_len / 2 <= cached <= q_len * group / 2:
+        if run.scans(call) and q_len / 2 <= cached <= q_len * group:
             # A mask's tiles may lie anywhere, so the L2 cache must hold most of the rows in flight.
             return group
         overlap = on_hopper(self._problem) and not run.scans(call)
         together = sum(slices for _, slices in self._passes) if overlap else 1
         drifting = drifts(self._problem, self._fused, q_len, kv_len)
-        return group_shares(group, rows, waves, run.is_uneven(call), together, drifting)
+        uneven = run.is_uneven(call)
+        return group_shares(group, rows, waves, uneven, together, drifting, self._paired)
 
 
 def _gradient(steps: Recorder, like: Tensor, shares: int = 1) -> Tensor:

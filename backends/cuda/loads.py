@@ -17,6 +17,8 @@ _MOST_DRIFTING_HEADS, _LEAST_DRIFTING_ROWS = 5, 1024
 these limits they no longer find each other's Q, dO and sums of dQ in the L2 cache."""
 _DRIFTING_TAIL = 0.2
 """The share of its longest tile by which such a pass outlasts an even split."""
+_LEAST_DRIFT_COST, _DRIFT_ROWS = 1.04, 200
+"""A fit to the H100's times from 1,024 to 16,384 rows: see `in_step_cost`."""
 _OVERLAP_TILE_COST = 1024
 """A tile's start and end, where a step costs its rows times its matmuls."""
 _LOST_GAPS = 0.7
@@ -94,14 +96,28 @@ def drifts(problem: Problem, fused: bool, q_len: int, kv_len: int) -> bool:
     return fused and is_triangular and problem.head_dim > 64 and on_hopper(problem)
 
 
+def in_step_cost(rows: int) -> float:
+    """What a step costs in pairs of several query heads, beside one of single tiles that drift."""
+    return 1 / (_LEAST_DRIFT_COST + _DRIFT_ROWS / max(rows, _LEAST_DRIFTING_ROWS))
+
+
 def group_shares(
-    group: int, rows: float, waves: float, uneven: bool, passes: int = 1, drifting: bool = False
+    group: int,
+    rows: float,
+    waves: float,
+    uneven: bool,
+    passes: int = 1,
+    drifting: bool = False,
+    paired: bool = False,
 ) -> int:
     """Into how many shares to cut each group of query heads, so that the backward ends soonest.
 
     Uncut, its tiles of keys would make `waves` waves, and each would see up to `rows` rows a head.
     That many `passes` overlap, and fill each other's gaps.
     """
+    if drifting and paired:
+        # Pairs are equally long, and keep in step.
+        waves, uneven, drifting = waves / 2, False, False
     is_limited = drifting and rows >= _LEAST_DRIFTING_ROWS
     least = ceil_div(group, _MOST_DRIFTING_HEADS) if is_limited else 1
     head_steps = math.ceil(rows / GROUP_ROWS)

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from attnkit.backends.cuda import forward
 from attnkit.backends.cuda.backward_passes import PassShape, pass_shapes
-from attnkit.backends.cuda.loads import Load, drifts, group_shares, load_of, overlapped
+from attnkit.backends.cuda.loads import (
+    Load,
+    drifts,
+    group_shares,
+    in_step_cost,
+    load_of,
+    overlapped,
+)
 from attnkit.backends.cuda.passes import GROUP_ROWS, Tiling, is_fp8
 from attnkit.dispatch.backend import Knobs
 from attnkit.dispatch.problem import Problem
@@ -101,9 +108,10 @@ def _backward_work(passes: list[PassShape], paired: bool, p: Problem) -> Work:
     causal, group, units = "causal" in p.features, p.heads // p.kv_heads, p.device.units
     keys = passes[0].tiling
     waves = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own) / units / keys.blocks_per_unit
-    shares = group_shares(
-        group, p.q_len, waves, causal, len(passes), drifts(p, passes[0].fused, p.q_len, p.kv_len)
-    )
+    drifting = drifts(p, passes[0].fused, p.q_len, p.kv_len)
+    shares = group_shares(group, p.q_len, waves, causal, len(passes), drifting, paired)
+    in_step = drifting and paired and shares < group and _uncached(p, 2) > _CACHED_MIB
+    cost = in_step_cost(p.q_len) if in_step else 1
 
     def load(tiling: Tiling) -> Load:
         heads, per_batch = (
@@ -111,7 +119,7 @@ def _backward_work(passes: list[PassShape], paired: bool, p: Problem) -> Work:
         )
         all_heads, lengths = p.batch * per_batch, (p.q_len, p.kv_len)
         one = load_of(tiling, all_heads, lengths, units, causal=causal, paired=paired)
-        return one._replace(steps=one.steps * heads, beside=one.beside * heads)
+        return one._replace(steps=one.steps * heads * cost, beside=one.beside * heads * cost)
 
     loads = [(load(shape.tiling), shape.tiling.streamed * shape.matmuls) for shape in passes]
     first, last, share = loads[0][0], loads[-1][0], overlapped(loads, units)

@@ -49,15 +49,27 @@ public:
       for (int head = first_head; head < end_head; ++head)
         found.steps += Steps(found, in_.mask_tiles, head).count();
       const Work &work = shared_.queue.push(work_at_, found);
+      // Blocks share Q, dO and the sums of dQ in the L2 cache only while they are at the same rows.
+      // Causal pairs stay so if each tile of rows is taken for all heads before the next: the long
+      // tiles start together at the last rows, and the short ones go upwards and end there
+      // together.
+      const bool in_step = Config::kFused && !Config::kMask && in_.schedule.paired;
+      const bool upwards = in_step && 2 * work.first >= work.band.kv_len;
+      const int together = in_step ? end_head - first_head : 1;
       bool resident = false;
 #pragma unroll 1
-      for (int head = first_head; head < end_head; ++head)
-        Steps(work, in_.mask_tiles, head).for_each([&](const Step &step) {
-          load_streamed(work, kv_head, step);
-          if (!resident)
-            load_own(work, kv_head);
-          resident = true;
-        });
+      for (int head = first_head; head < end_head; head += together) {
+        const auto load_steps = [&](Step step) {
+#pragma unroll 1
+          do {
+            load_streamed(work, kv_head, step);
+            if (!resident)
+              load_own(work, kv_head);
+            resident = true;
+          } while (in_step && ++step.head < end_head);
+        };
+        Steps(work, in_.mask_tiles, head).for_each(load_steps, upwards);
+      }
     });
     shared_.queue.close(work_at_);
     // What follows the last pass waits only for it, so none may end before the one before it.

@@ -98,11 +98,14 @@ public:
     return __reduce_add_sync(kAllLanes, count);
   }
 
-  template <class Visit> DEVICE void for_each(Visit visit) const {
+  // Without a mask they can also go `upwards`, from the first tile.
+  template <class Visit> DEVICE void for_each(Visit visit, bool upwards = false) const {
     if constexpr (!Config::kMask) {
 #pragma unroll 1
-      for (int tile = range_.end - 1; tile >= range_.begin; --tile)
+      for (int down = range_.end - 1; down >= range_.begin; --down) {
+        const int tile = upwards ? range_.begin + range_.end - 1 - down : down;
         visit(Step{tile * Config::kStreamedRows, edge_flag(tile), head_});
+      }
     } else {
       int mixed = 0;
 #pragma unroll 1

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from attnkit.backends.cuda import backend
 from attnkit.backends.cuda.estimates import Kernel, is_sensible, kernel_of, timings
 from attnkit.backends.cuda.loads import Load, drifts, group_shares, load_of, overlapped
-from attnkit.backends.cuda.passes import Tiling
+from attnkit.backends.cuda.passes import Tiling, _sections
 from attnkit.backends.cuda.work import Work, counter
 from attnkit.bench.calibrate.__main__ import app, line_of
 from attnkit.bench.calibrate.fit import as_csv, fit
@@ -68,6 +68,24 @@ def test_a_long_causal_block_takes_few_query_heads():
     assert group_shares(8, 512, waves=8, uneven=True, drifting=True) == 1
     problem = hopper_problem("backward", features="causal gqa")
     assert [drifts(problem, True, 1024, keys) for keys in (1024, 131072)] == [True, False]
+
+
+def test_causal_groups_go_in_pairs_where_those_fill_their_waves():
+    def schedule(batch, length, heads):
+        sizes = {"batch": batch, "q_len": length, "kv_len": length, "heads": heads, "kv_heads": 8}
+        return decide(hopper_problem("backward", features="causal gqa", **sizes)).knobs["schedule"]
+
+    assert (schedule(8, 2048, 32), schedule(3, 3000, 24)) == ("paired", "tiles")
+    assert group_shares(8, 4096, waves=8, uneven=True, drifting=True, paired=True) == 1
+
+
+def test_only_the_last_section_may_overflow_the_cache_and_it_has_two_waves():
+    assert _sections(32, 256, 1, cached=1, resident=132, one_head=True) == (1, 30)
+    for heads, tiles, sharing, cached in product((8, 48, 128), (3, 32, 300), (1, 4), (0, 10, 50)):
+        section, tail = _sections(heads, tiles, sharing, cached, resident=132, one_head=True)
+        assert tail % section == section % sharing == 0
+        assert tail == 0 or (heads - tail) * tiles >= 2 * 132
+        assert tail == 0 or section // sharing <= max(cached // 3, 1)
 
 
 def test_passes_hide_each_other_only_where_they_leave_units_idle():

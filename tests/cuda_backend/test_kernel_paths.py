@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit.backends.cuda import backward, backward_passes, forward
+from attnkit.backends.cuda import backward, backward_passes, forward, passes, runtime
 from attnkit.ops import into
 from attnkit.testing import check_call, check_results
 from tests.ops.support import ON_GPU, normal, packed, qkv
@@ -116,3 +116,32 @@ def test_head_dims_192_and_128_take_one_backward_pass(dtype, keys):
     (only,) = backward_passes.pass_shapes(decision.problem, decision.knobs)
     assert only.late_dp
     check_call(q, k, v, **options)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len", "shares"), [(330, 330, 1), (500, 260, 2)])
+def test_paired_tiles_take_each_tile_of_rows_for_all_their_heads(
+    monkeypatch, q_len, kv_len, shares
+):
+    monkeypatch.setattr(backward, "group_shares", lambda *_: shares)
+    inputs = qkv(q_len, kv_len, heads=6, kv_heads=2, grad=True, **BF16)
+    options = {"causal": True, "dropout_p": 0.2, "dropout_seed": 5, "backend": "cuda"}
+    options["alibi_slopes"] = normal(6, dtype=torch.float32).abs() / 50
+    options["knobs"] = {"schedule": "paired", "backward": "fused", "block_m": 64, "block_n": 64}
+    assert attnkit.explain(*inputs, op="backward", **options).knobs["schedule"] == "paired"
+    check_call(*inputs, **options)
+
+
+@pytest.mark.parametrize(("heads", "section", "tail"), [(11, 1, 5), (24, 1, 18), (5, 5, 0)])
+def test_a_wider_last_section_leaves_out_no_tile(watch, monkeypatch, heads, section, tail):
+    monkeypatch.setattr(passes, "_sections", lambda *_: (section, tail))
+    schedules, inputs = (
+        watch(passes.Pass, "schedule"),
+        qkv(70, 70, heads=heads, kv_heads=heads, grad=True, **BF16),
+    )
+    # So few units that the tiles take several waves.
+    narrow = runtime.gpu_at(inputs[0].device)._replace(units=2)
+    for module in (forward, backward):
+        monkeypatch.setattr(module, "gpu_at", lambda device: narrow)
+    knobs = {"schedule": "tiles", "block_m": 64, "block_n": 64}
+    check_call(*inputs, mask=lambda b, h, i, j: (i + h) % 5 != j % 5, backend="cuda", knobs=knobs)
+    assert {schedule.fields[2:4] for schedule in schedules} == {(section, tail)}
