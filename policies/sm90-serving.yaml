@@ -107,15 +107,11 @@ rules:
     set: {block_n: 64}
 
   - name: a long prefill's 8-bit keys are widened once, instead of by every tile that reads them
-    when: &widening
-      backend: cuda
-      arch: sm90
-      op: paged
-      lacks: mask_mod
-      kv_dtype: [float8_*, int8]
-      kv_len: {above: 512}
+    when:
+      <<: &widening {backend: cuda, arch: sm90, op: paged, lacks: mask_mod, kv_dtype: [float8_*, int8]}
+      any: [{kv_len: {above: 512}}, {has: batch_invariant}]
     set: {max_widened_mib: 256}
-  - name: fewer rows repay that copy with small heads or a scale for each key, which are slow to widen
+  - name: three tiles of rows repay that copy with small heads or a scale for each key, which are slow to widen
     when: {<<: *widening, any: [{head_dim: {max: 64}}, {has: page_scales}]}
     set: {min_widened_rows: 384}
   - name: otherwise eight tiles of rows repay it

@@ -86,6 +86,7 @@ def race(
     for name, step in steps.items():
         with turn(name):
             runners[name] = _Runner(step, device, method, pace.burst, graphs)
+    time.sleep(pace.rest)
     deadline = time.perf_counter() + pace.patience
     for index in range(rounds * _MOST_ROUNDS_PER_ROUND):
         if index >= rounds and (

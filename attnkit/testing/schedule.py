@@ -42,7 +42,7 @@ def compilers() -> Iterator[Executor]:
 def _follow_parent() -> None:
     """Leaves the CPU and Ctrl-C to the parent, and ends if that is killed or crashes."""
     if hasattr(os, "nice"):
-        os.nice(19)
+        os.nice(10)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     assert parent

@@ -18,7 +18,7 @@ these limits they no longer find each other's Q, dO and sums of dQ in the L2 cac
 _DRIFTING_TAIL = 0.2
 """The share of its longest tile by which such a pass outlasts an even split."""
 _LEAST_DRIFT_COST, _DRIFT_ROWS = 1.04, 200
-"""A fit to the H100's times from 1,024 to 16,384 rows: see `in_step_cost`."""
+"""On an H100, drifting made a pass take `1.04 + 200 / rows` times as long, from 1,024 rows on."""
 _OVERLAP_TILE_COST = 1024
 """A tile's start and end, where a step costs its rows times its matmuls."""
 _LOST_GAPS = 0.7
@@ -97,7 +97,7 @@ def drifts(problem: Problem, fused: bool, q_len: int, kv_len: int) -> bool:
 
 
 def in_step_cost(rows: int) -> float:
-    """What a step costs in pairs of several query heads, beside one of single tiles that drift."""
+    """The time of a step under `paired`, which keeps blocks in step, over that under `tiles`."""
     return 1 / (_LEAST_DRIFT_COST + _DRIFT_ROWS / max(rows, _LEAST_DRIFTING_ROWS))
 
 

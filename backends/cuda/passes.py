@@ -259,7 +259,7 @@ class Pass:
             sharing = 1 if owns_keys else heads // kv_heads
             streamed_bytes = streamed_rows * self._streamed_row_bytes
             one_head = heads == q_heads or not owns_keys
-            # The float32 sums of dQ take as much again as Q and dO.
+            # A pass that owns keys leaves half of the cache to the float32 sums of dQ.
             cached = gpu.l2_bytes // (streamed_bytes * (1 + (owns_keys and one_head)))
             section, tail = _sections(all_heads, tiles, sharing, cached, resident, one_head)
             # Dealing sorted tiles back and forth balances them as well, and needs no memset.
@@ -284,7 +284,8 @@ def _sections(
     # The last section's short tiles even out the finish only if there are enough of them.
     least = ceil_div(_LEAST_SECTION_WAVES * resident, tiles * sharing)
     if not one_head:
-        # Such tiles find each other's rows in the cache only in sections of about that size.
+        # Several heads overflow the cache anyway. Their tiles then share rows only by starting
+        # together, which works best in equal sections of about `least` runs.
         return ceil_div(runs, ceil_div(runs, max(fitting, least))) * sharing, heads
     width = ceil_div(runs, ceil_div(runs, fitting))
     tail = max(runs - least, 0) // width * width

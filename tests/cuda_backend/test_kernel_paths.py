@@ -131,7 +131,7 @@ def test_paired_tiles_take_each_tile_of_rows_for_all_their_heads(
     check_call(*inputs, **options)
 
 
-@pytest.mark.parametrize(("heads", "section", "tail"), [(11, 1, 5), (24, 1, 18), (5, 5, 0)])
+@pytest.mark.parametrize(("heads", "section", "tail"), [(11, 1, 5), (13, 3, 6), (5, 5, 0)])
 def test_a_wider_last_section_leaves_out_no_tile(watch, monkeypatch, heads, section, tail):
     monkeypatch.setattr(passes, "_sections", lambda *_: (section, tail))
     schedules, inputs = (

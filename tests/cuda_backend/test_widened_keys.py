@@ -43,6 +43,28 @@ def test_results_have_the_same_bits(watch, schedule, window):
     assert not copies[-1]
 
 
+def test_split_keys_with_ranges_that_reach_beyond_the_window():
+    ranges = ints([[[0, 0]], [[20, 260]], [[0, 0]], [[0, 0]], [[600, 699]]])
+    call = batch() | {"window": (100, 0), "prefix_ranges": ranges}
+    assert_the_copy_changes_nothing(call, TILES | {"kv_splits": 3})
+
+
+def test_batch_invariant_calls_get_a_copy_too(watch):
+    copies = watch(KeyWidener, "record")
+    call = paged([300], 260, heads=4, kv_heads=1, **TYPES) | {"batch_invariant": True}
+    out = attnkit.paged_attention(**call, backend="cuda")
+    assert copies[0]
+    plain = attnkit.paged_attention(**call, backend="cuda", knobs={"max_widened_mib": 0})
+    assert torch.equal(out, plain)
+
+
+def test_a_wide_table_without_hints_does_not_size_the_copy(watch):
+    rows, sizes = watch(KeyWidener, "_rows"), {"heads": 8, "kv_heads": 1, "width": 8192, **TYPES}
+    for call in (paged([20] * 48, [1] * 48, **sizes), paged([100], [48], **sizes)):
+        attnkit.paged_attention(**call, backend="cuda", knobs=TILES)
+    assert rows == [0, 256]
+
+
 def test_int8_keys_with_a_scale_each_in_64_row_tiles():
     call = batch(64, torch.bfloat16)
     for name in "kv":

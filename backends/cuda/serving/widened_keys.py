@@ -54,12 +54,17 @@ class KeyWidener:
 
     def _rows(self, call: PagedCall) -> int:
         """How many keys to make room for. Only speed depends on it, so the hints will do."""
-        (tokens, heads, head_dim), kv_heads = call.q.shape, call.k_pages.shape[2]
-        group, window = heads // kv_heads, sum(call.reach) + 1
-        if min(call.max_seqlen_q, window) * group < self._least_lines:
+        (tokens, heads, head_dim), (pages, page_size, kv_heads, _) = (
+            call.q.shape,
+            call.k_pages.shape,
+        )
+        group, window, batch = heads // kv_heads, sum(call.reach) + 1, len(call.kv_lengths)
+        # Without a hint, every other sequence is taken to have a query.
+        queries = call.max_seqlen_q if call.max_seqlen_q < tokens else tokens - batch + 1
+        if min(queries, window) * group < self._least_lines:
             return 0
-        sequences = min(len(call.kv_lengths), tokens * group // self._least_lines)
-        keys = min(call.max_seqlen_k, call.capacity, window + call.max_seqlen_q)
+        sequences = min(batch, tokens * group // self._least_lines)
+        keys = min(call.max_seqlen_k, call.capacity, window + queries, pages * page_size)
         room = self._most_bytes // (2 * kv_heads * (head_dim + call.v_pages.shape[3]))
         most = min(room, _MOST_ROWS) // self._step * self._step
         return min(sequences * round_up(keys, self._step), most)
