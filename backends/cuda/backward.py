@@ -26,7 +26,7 @@ from attnkit.backends.cuda.backward_passes import (
 )
 from attnkit.backends.cuda.chips import target_of
 from attnkit.backends.cuda.compiler import Program
-from attnkit.backends.cuda.loads import drifts, group_shares
+from attnkit.backends.cuda.loads import drifts, group_shares, keeps_in_step
 from attnkit.backends.cuda.mma_tiles import MMA_SLICE
 from attnkit.backends.cuda.passes import (
     CHUNK,
@@ -235,8 +235,8 @@ class Backward(PreparingKernel):
     def _group_shares(self, gpu: Gpu, call: ForwardCall) -> int:
         (_, heads, q_len, _), (batch, kv_heads, kv_len, _) = call.q.shape, call.k.shape
         run = self._passes[0][0]
-        tiles = batch * kv_heads * -(-kv_len // run.tiling.own)
-        waves = tiles / gpu.units / run.tiling.blocks_per_unit
+        tiles = -(-kv_len // run.tiling.own)
+        waves = batch * kv_heads * tiles / gpu.units / run.tiling.blocks_per_unit
         rows = q_len if call.cu_seqlens_q is None else q_len / (call.cu_seqlens_q.numel() - 1)
         group, cached = heads // kv_heads, gpu.l2_bytes / self._row_bytes
         if run.scans(call) and q_len / 2 <= cached <= q_len * group:
@@ -245,8 +245,8 @@ class Backward(PreparingKernel):
         overlap = on_hopper(self._problem) and not run.scans(call)
         together = sum(slices for _, slices in self._passes) if overlap else 1
         drifting = drifts(self._problem, self._fused, q_len, kv_len)
-        uneven = run.is_uneven(call)
-        return group_shares(group, rows, waves, uneven, together, drifting, self._paired)
+        uneven, in_step = run.is_uneven(call), keeps_in_step(self._paired, tiles)
+        return group_shares(group, rows, waves, uneven, together, drifting, in_step)
 
 
 def _gradient(steps: Recorder, like: Tensor, shares: int = 1) -> Tensor:

@@ -96,9 +96,14 @@ def drifts(problem: Problem, fused: bool, q_len: int, kv_len: int) -> bool:
     return fused and is_triangular and problem.head_dim > 64 and on_hopper(problem)
 
 
-def in_step_cost(rows: int) -> float:
-    """The time of a step under `paired`, which keeps blocks in step, over that under `tiles`."""
-    return 1 / (_LEAST_DRIFT_COST + _DRIFT_ROWS / max(rows, _LEAST_DRIFTING_ROWS))
+def keeps_in_step(paired: bool, key_tiles: int) -> bool:
+    """Whether causal blocks do not drift after all. A tile without a partner would end early."""
+    return paired and key_tiles % 2 == 0
+
+
+def drift_cost(rows: int) -> float:
+    """How many times as long a pass takes whose blocks drift apart."""
+    return _LEAST_DRIFT_COST + _DRIFT_ROWS / max(rows, _LEAST_DRIFTING_ROWS)
 
 
 def group_shares(
@@ -108,15 +113,15 @@ def group_shares(
     uneven: bool,
     passes: int = 1,
     drifting: bool = False,
-    paired: bool = False,
+    in_step: bool = False,
 ) -> int:
     """Into how many shares to cut each group of query heads, so that the backward ends soonest.
 
     Uncut, its tiles of keys would make `waves` waves, and each would see up to `rows` rows a head.
     That many `passes` overlap, and fill each other's gaps.
     """
-    if drifting and paired:
-        # Pairs are equally long, and keep in step.
+    if drifting and in_step:
+        # Blocks then take pairs of tiles, which are all equally long.
         waves, uneven, drifting = waves / 2, False, False
     is_limited = drifting and rows >= _LEAST_DRIFTING_ROWS
     least = ceil_div(group, _MOST_DRIFTING_HEADS) if is_limited else 1

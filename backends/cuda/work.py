@@ -9,9 +9,10 @@ from attnkit.backends.cuda import forward
 from attnkit.backends.cuda.backward_passes import PassShape, pass_shapes
 from attnkit.backends.cuda.loads import (
     Load,
+    drift_cost,
     drifts,
     group_shares,
-    in_step_cost,
+    keeps_in_step,
     load_of,
     overlapped,
 )
@@ -107,11 +108,13 @@ def _streamed_work(rows: int, keys: int, p: Problem) -> Work:
 def _backward_work(passes: list[PassShape], paired: bool, p: Problem) -> Work:
     causal, group, units = "causal" in p.features, p.heads // p.kv_heads, p.device.units
     keys = passes[0].tiling
-    waves = p.batch * p.kv_heads * math.ceil(p.kv_len / keys.own) / units / keys.blocks_per_unit
+    tiles = math.ceil(p.kv_len / keys.own)
+    waves = p.batch * p.kv_heads * tiles / units / keys.blocks_per_unit
     drifting = drifts(p, passes[0].fused, p.q_len, p.kv_len)
-    shares = group_shares(group, p.q_len, waves, causal, len(passes), drifting, paired)
-    in_step = drifting and paired and shares < group and _uncached(p, 2) > _CACHED_MIB
-    cost = in_step_cost(p.q_len) if in_step else 1
+    in_step = keeps_in_step(paired, tiles)
+    shares = group_shares(group, p.q_len, waves, causal, len(passes), drifting, in_step)
+    misses_cache = drifting and not in_step and shares < group and _uncached(p, 2) > _CACHED_MIB
+    cost = drift_cost(p.q_len) if misses_cache else 1
 
     def load(tiling: Tiling) -> Load:
         heads, per_batch = (

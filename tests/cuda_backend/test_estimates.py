@@ -76,7 +76,12 @@ def test_causal_groups_go_in_pairs_where_those_fill_their_waves():
         return decide(hopper_problem("backward", features="causal gqa", **sizes)).knobs["schedule"]
 
     assert (schedule(8, 2048, 32), schedule(3, 3000, 24)) == ("paired", "tiles")
-    assert group_shares(8, 4096, waves=8, uneven=True, drifting=True, paired=True) == 1
+    assert group_shares(8, 4096, waves=8, uneven=True, drifting=True, in_step=True) == 1
+    assert [schedule(4, length, 64) for length in (32 * 128, 31 * 128)] == ["paired", "tiles"]
+    short = hopper_problem(
+        "backward", features="causal gqa", batch=32, q_len=512, kv_len=512, kv_heads=8
+    )
+    assert decide(short).knobs["backward"] == "split"
 
 
 def test_only_the_last_section_may_overflow_the_cache_and_it_has_two_waves():
