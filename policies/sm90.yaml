@@ -1,5 +1,5 @@
 version: 1
-description: Defaults for NVIDIA Hopper. Measured on an H200.
+description: Defaults for NVIDIA Hopper. Measured on an H200 and an H100.
 # Knobs that no rule sets go to the variant that sm90-timings.csv makes the fastest for the call.
 rules:
   - name: triton for a few queries over many keys, since only it splits the keys under these options
@@ -142,6 +142,18 @@ rules:
 
   - name: a separate dQ pass for a single tile, where summing dQ in float32 would cost more
     when: {arch: sm90, backend: cuda, op: backward, q_len: {max: 64}, kv_len: {max: 64}}
+    set: {backward: split}
+  - name: a separate dQ pass for many causal sequences of about 1,000 tokens, whose float32 sums would saturate an H100's memory
+    when:
+      arch: sm90
+      backend: cuda
+      op: backward
+      has: causal
+      lacks: [window, mask, mask_mod, score_mod, varlen, dropout, softcap, alibi]
+      head_dim: {above: 96, max: 128}
+      q_len: {above: 512}
+      kv_len: {max: 1280}
+      tiles_per_unit: {min: 20}
     set: {backward: split}
   - name: no paired schedule for the backward pass of wide heads on a small grid, whose passes overlap
     when:
