@@ -1,5 +1,5 @@
 version: 1
-description: Tiles for the native serving kernels on NVIDIA Hopper. Measured on an H200.
+description: Tiles for the native serving kernels on NVIDIA Hopper. Measured on an H200 and an H100.
 rules:
   - name: 32 keys a step for the largest heads in 64-row tiles, to fit a second stage
     when:

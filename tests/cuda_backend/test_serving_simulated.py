@@ -143,6 +143,17 @@ def test_stream_k_shares_a_ragged_batch_evenly(simulator, capfd):
     assert steps.max() <= 11
 
 
+@pytest.mark.parametrize(("kv_heads", "blocks"), [(1, 3), (2, 6), (3, 3)])
+def test_a_small_decode_takes_one_block_a_unit_if_that_fills_them(
+    simulator, capfd, kv_heads, blocks
+):
+    reported_steps(simulator, "blockIdx.x")
+    q, pages = (torch.randn(1, n, kv_heads, 32).bfloat16() for n in (1, 64))
+    table, knobs = torch.zeros(1, 24, dtype=torch.int32), {"block_n": 64}
+    serving.check_paged(q, pages, pages, table, torch.tensor([1536]), backend="cuda", knobs=knobs)
+    assert len(set(capfd.readouterr().out.split())) == blocks
+
+
 def test_the_simulator_catches_a_stage_that_is_announced_early(simulator):
     simulator.edit = lambda path, text: text.replace("arrive_after_copies(full)", "full.arrive()")
     with pytest.raises((KernelError, AccuracyError)):

@@ -65,6 +65,13 @@ def _kernel_name(problem: Problem, layout: Layout) -> str:
     return "narrow" if layout.rows == NARROW_ROWS else "wide"
 
 
+def _saturates(problem: Problem, layout: Layout) -> bool:
+    """Whether one block a unit keeps the memory busy. Scaling keys or a function would stall it."""
+    is_plain = problem.op == "paged" and problem.program is None
+    is_plain &= "page_scales" not in problem.features
+    return is_plain and _kernel_name(problem, layout) == "narrow"
+
+
 def _widens_ahead(problem: Problem, layout: Layout) -> bool:
     return _kernel_name(problem, layout) == "wide" and may_widen_ahead(problem)
 
@@ -227,7 +234,9 @@ class Attention(PreparingKernel):
         own: Sequences,
     ) -> None:
         layout, units = kernel.layout, gpu_at(steps.device).units
-        planner = SplitPlanner(call, layout, units * layout.blocks_per_unit, own)
+        planner = SplitPlanner(
+            call, layout, units, own, saturates=_saturates(self._problem, layout)
+        )
         if self._invariant:
             plan = planner.invariant()
         else:

@@ -16,6 +16,8 @@ _LONGEST_CUT = 4
 
 _IDLE_SHARE = 1 / 16
 """Of the blocks that could run: what may stay unused for the sake of even cuts."""
+_LEAST_FILLED = 3 / 4
+"""The share of the compute units that must get a block, if none is to get two."""
 
 
 class SplitPlan(NamedTuple):
@@ -51,11 +53,16 @@ def _streams(jobs: int, most: int) -> int:
 
 
 class SplitPlanner:
-    """The plans for one call on a GPU that runs `resident` blocks at once."""
+    """The plans for one call on a GPU of so many compute units.
 
-    def __init__(self, call: PagedCall, layout: Layout, resident: int, taken: Sequences) -> None:
+    `saturates` is whether one block on each unit can already keep the memory busy.
+    """
+
+    def __init__(
+        self, call: PagedCall, layout: Layout, units: int, taken: Sequences, *, saturates: bool
+    ) -> None:
         tokens, heads, _ = call.q.shape
-        self._call, self._layout, self._resident = call, layout, resident
+        self._call, self._layout, self._resident = call, layout, units * layout.blocks_per_unit
         self._sequences, self._kv_heads = call.kv_lengths.shape[0], call.k_pages.shape[2]
         self._group = heads // self._kv_heads
         self._packed = call.cu_seqlens_q is not None
@@ -71,13 +78,19 @@ class SplitPlanner:
             self._likely_tiles = self._tiles
         self._jobs = self._tiles * self._kv_heads
         self._most_steps = ceil_div(capacity(call), layout.keys)
+        # A second block on each unit would then only make more pieces to merge.
+        jobs = self._likely_tiles * self._kv_heads
+        is_small = saturates and units // jobs * jobs >= _LEAST_FILLED * units
+        self._wanted_blocks, self._piece_steps = (units, 2) if is_small else (self._resident, 3)
 
     def streams(self, splits: int) -> SplitPlan:
         """Stream-K, with `splits` shares for each job on average, or one for each block."""
-        columns = _columns(self._kv_heads * (1 if self._packed else self._each), self._resident)
+        columns = _columns(
+            self._kv_heads * (1 if self._packed else self._each), self._wanted_blocks
+        )
         jobs = self._likely_tiles * self._kv_heads // columns
         streams = min(
-            splits * jobs or _streams(jobs, self._resident // columns), jobs * self._most_steps
+            splits * jobs or _streams(jobs, self._wanted_blocks // columns), jobs * self._most_steps
         )
         blocks, fields = streams * columns, (self._tiles, columns, 0, 0, 0, 0, 0)
         merge_tasks = min(self._jobs, blocks)
@@ -87,9 +100,9 @@ class SplitPlanner:
 
     def tiles(self, splits: int) -> SplitPlan:
         """Each job in `splits` pieces, or in as many as keep the idle blocks busy."""
-        idle = self._resident // (self._likely_tiles * self._kv_heads)
+        idle = self._wanted_blocks // (self._likely_tiles * self._kv_heads)
         steps = ceil_div(self._call.max_seqlen_k, self._layout.keys)
-        most = min(splits, self._most_steps) or max(min(idle, steps // 3), 1)
+        most = min(splits, self._most_steps) or max(min(idle, steps // self._piece_steps), 1)
         return self._cut(most, 1, self._queries, 0, turns=most, likely_pieces=most)
 
     def invariant(self) -> SplitPlan:
