@@ -283,10 +283,8 @@ def _sections(
     runs, fitting = heads // sharing, max(cached // 3, 1)
     # The last section's short tiles even out the finish only if there are enough of them.
     least = ceil_div(_LEAST_SECTION_WAVES * resident, tiles * sharing)
-    if not one_head:
-        # Several heads overflow the cache anyway. Their tiles then share rows only by starting
-        # together, which works best in equal sections of about `least` runs.
-        return ceil_div(runs, ceil_div(runs, max(fitting, least))) * sharing, heads
-    width = ceil_div(runs, ceil_div(runs, fitting))
-    tail = max(runs - least, 0) // width * width
+    # Tiles of several heads overflow the cache anyway. They then share rows only by starting
+    # together, which works best in equal sections of about `least` runs.
+    width = ceil_div(runs, ceil_div(runs, fitting if one_head else max(fitting, least)))
+    tail = max(runs - least, 0) // width * width if one_head else runs
     return (width * sharing, tail * sharing) if tail else (heads, 0)

@@ -68,18 +68,18 @@ class SplitPlanner:
         self._packed = call.cu_seqlens_q is not None
         self._queries = tokens if self._packed else call.max_seqlen_q
         self._each = ceil_div(call.max_seqlen_q * self._group, layout.rows)
-        self._tiles = self._likely_tiles = self._sequences * self._each
+        self._tiles = likely_tiles = self._sequences * self._each
         if self._packed:
             # The slots of csrc/common/segments.h, less the last segment's.
             self._tiles = tokens * self._group // layout.rows + self._sequences + 1
-            self._likely_tiles = min(self._likely_tiles, self._tiles - 1)
+            likely_tiles = min(likely_tiles, self._tiles - 1)
         if taken.only_short:
             self._queries, self._tiles = taken.short_q_len, self._sequences
-            self._likely_tiles = self._tiles
+            likely_tiles = self._tiles
         self._jobs = self._tiles * self._kv_heads
+        self._likely_jobs = jobs = likely_tiles * self._kv_heads
         self._most_steps = ceil_div(capacity(call), layout.keys)
         # A second block on each unit would then only make more pieces to merge.
-        jobs = self._likely_tiles * self._kv_heads
         is_small = saturates and units // jobs * jobs >= _LEAST_FILLED * units
         self._wanted_blocks, self._piece_steps = (units, 2) if is_small else (self._resident, 3)
 
@@ -88,7 +88,7 @@ class SplitPlanner:
         columns = _columns(
             self._kv_heads * (1 if self._packed else self._each), self._wanted_blocks
         )
-        jobs = self._likely_tiles * self._kv_heads // columns
+        jobs = self._likely_jobs // columns
         streams = min(
             splits * jobs or _streams(jobs, self._wanted_blocks // columns), jobs * self._most_steps
         )
@@ -100,7 +100,7 @@ class SplitPlanner:
 
     def tiles(self, splits: int) -> SplitPlan:
         """Each job in `splits` pieces, or in as many as keep the idle blocks busy."""
-        idle = self._wanted_blocks // (self._likely_tiles * self._kv_heads)
+        idle = self._wanted_blocks // self._likely_jobs
         steps = ceil_div(self._call.max_seqlen_k, self._layout.keys)
         most = min(splits, self._most_steps) or max(min(idle, steps // self._piece_steps), 1)
         return self._cut(most, 1, self._queries, 0, turns=most, likely_pieces=most)

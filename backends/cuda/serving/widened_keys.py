@@ -54,10 +54,8 @@ class KeyWidener:
 
     def _rows(self, call: PagedCall) -> int:
         """How many keys to make room for. Only speed depends on it, so the hints will do."""
-        (tokens, heads, head_dim), (pages, page_size, kv_heads, _) = (
-            call.q.shape,
-            call.k_pages.shape,
-        )
+        tokens, heads, head_dim = call.q.shape
+        pages, page_size, kv_heads, _ = call.k_pages.shape
         group, window, batch = heads // kv_heads, sum(call.reach) + 1, len(call.kv_lengths)
         # Without a hint, every other sequence is taken to have a query.
         queries = call.max_seqlen_q if call.max_seqlen_q < tokens else tokens - batch + 1
